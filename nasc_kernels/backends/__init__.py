@@ -1,0 +1,94 @@
+"""The three back ends, and the choice between them."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+
+from nasc_kernels.backends.interface import Backend
+
+NAMES = ("cpu", "triton", "reference")
+AUTO = "auto"
+
+_REMEDIES = {
+    "cpu": "Install a C++17 compiler, then reinstall nasc_kernels with pip's --no-cache-dir.",
+    "triton": "Install a build of torch that comes with Triton.",
+}
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name = AUTO
+
+
+_choice = _Choice()
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's layers and ops on one back end: "cpu", "triton" or "reference".
+
+    Outside this context the tensors' device decides. Backward runs where its forward ran.
+    """
+    if name not in NAMES:
+        raise ValueError(f"name must be one of {NAMES}, got {name!r}")
+    load(name)
+    previous, _choice.name = _choice.name, name
+    try:
+        yield
+    finally:
+        _choice.name = previous
+
+
+def chosen() -> str:
+    """The name given to the innermost `use_backend`, or `AUTO`."""
+    return _choice.name
+
+
+@functools.cache
+def load(name: str) -> Backend:
+    """Import a back end, or raise an ImportError that says how to get it."""
+    try:
+        return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    except ImportError as error:
+        raise ImportError(
+            f"the {name} back end cannot be loaded ({error}). {_REMEDIES[name]}"
+        ) from error
+
+
+@functools.cache
+def select(name: str, device_type: str, dtype: torch.dtype) -> Backend:
+    """The back end that runs a call on such features."""
+    if name == AUTO:
+        if device_type == "cpu":
+            return _load_or_reference("cpu")
+        on_triton = device_type == "cuda" and dtype != torch.float64
+        return _load_or_reference("triton" if on_triton else "reference")
+    backend = load(name)
+    if name == "cpu" and device_type != "cpu":
+        raise ValueError(f"the cpu back end takes CPU tensors, got the device {device_type}")
+    if name == "triton":
+        if dtype == torch.float64:
+            raise TypeError(f"the triton back end takes fp32, bf16 and fp16, got {dtype}")
+        if device_type != "cuda" and not importlib.import_module("triton").knobs.runtime.interpret:
+            raise ValueError(
+                f"the triton back end takes GPU tensors, got the device {device_type}; "
+                "to interpret its kernels, set TRITON_INTERPRET=1 before Python starts"
+            )
+    return backend
+
+
+@functools.cache
+def _load_or_reference(name: str) -> Backend:
+    try:
+        return load(name)
+    except ImportError as error:
+        warnings.warn(f"nasc_kernels is on its slow path, plain PyTorch: {error}", stacklevel=2)
+        return load("reference")

@@ -1,0 +1,59 @@
+"""Sparse propagation, `h = A x`, with its row epilogues."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from nasc_kernels.backends.interface import Mix, wide_dtype
+from nasc_kernels.backends.reference.csr import entry_rows
+from nasc_kernels.backends.reference.epilogue import skip_term
+from nasc_kernels.graph import Csr
+
+
+def sum_by(index: Tensor, terms: Tensor, size: int) -> Tensor:
+    return terms.new_zeros(size, *terms.shape[1:]).index_add(0, index, terms)
+
+
+def propagate(
+    csr: Csr,
+    values: Tensor | None,
+    x: Tensor,
+    out_dtype: torch.dtype,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    addend: Tensor | None = None,
+    addend_scale: float = 1.0,
+    reuse: Tensor | None = None,
+) -> Tensor:
+    messages = x.to(wide_dtype(x.dtype))[csr.col]
+    if values is not None:
+        messages = messages * values[:, None]
+    out = scale * sum_by(entry_rows(csr), messages, csr.num_rows)
+    if bias is not None:
+        out = out + bias
+    if addend is not None:
+        padding = (0, 0, 0, csr.num_rows - addend.size(0))
+        out = out + addend_scale * torch.nn.functional.pad(addend.to(out.dtype), padding)
+    return out.to(out_dtype)
+
+
+def propagate_mix(
+    csr: Csr,
+    values: Tensor | None,
+    x: Tensor,
+    x_dst: Tensor,
+    gate: Tensor | None,
+    a: float,
+    b: float,
+    with_skip: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    h = propagate(csr, values, x, wide_dtype(x.dtype))
+    logits = None if gate is None else torch.cat([x_dst.to(h.dtype), h], dim=1) @ gate
+    skip = skip_term(Mix(x_dst, h, logits, a, b)).to(x.dtype) if with_skip else None
+    return h.to(x.dtype), skip, logits
+
+
+def edge_dot(csr: Csr, by_row: Tensor, by_col: Tensor) -> Tensor:
+    wide = wide_dtype(by_row.dtype)
+    return (by_row.to(wide)[entry_rows(csr)] * by_col.to(wide)[csr.col]).sum(1)

@@ -1,0 +1,252 @@
+"""The graph containers. They hold checked data; `ops.preparation` derives the forms kernels read."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+
+MAX_NODES = 2**31 - 1
+MAX_EDGES = 2**40
+
+_INDEX_DTYPES = (torch.int32, torch.int64)
+
+# Compiled code can hand an op only tensors. This leads from a graph's own edges back to the graph.
+_owners: weakref.WeakValueDictionary[tuple[torch.device, int], Graph] = (
+    weakref.WeakValueDictionary()
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Csr:
+    """A sparse pattern by rows, with every index in range.
+
+    Attributes:
+        rowptr: int64 `[rows + 1]`.
+        col: int32 `[entries]`. Within a row, entries keep the order of their ids.
+        ids: int64 `[entries]`, or None until needed. Edge e of the user's E edges has id e, and
+            the self-loop added to node i has id E + i. Removed loops leave their ids unused.
+        num_cols: The number of columns.
+        num_ids: E plus the number of added loops.
+        plans: Where a back end may keep its work schedule for this pattern.
+    """
+
+    rowptr: Tensor
+    col: Tensor
+    ids: Tensor | None
+    num_cols: int
+    num_ids: int
+    plans: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def num_rows(self) -> int:
+        return self.rowptr.numel() - 1
+
+
+class Graph:
+    """Edges that keep their preparation. Every layer and op takes one in place of `edge_index`.
+
+    A graph owns a checked copy of its edges, so later changes to the tensors it was made from do
+    not reach it. Make one with `from_edge_index`, `from_csr` or `from_dgl`.
+    """
+
+    def __init__(self, edge_index: Tensor, num_nodes: int | tuple[int, int] | None = None) -> None:
+        sorted_by = None
+        if isinstance(edge_index, EdgeIndex):
+            sorted_by = {None: None, "row": 0, "col": 1}[edge_index.sort_order]
+            if num_nodes is None and None not in edge_index.sparse_size():
+                num_nodes = edge_index.sparse_size()
+            edge_index = edge_index.as_tensor()
+        check_edge_index(edge_index)
+        sizes = None if num_nodes is None else _as_sizes(num_nodes)
+        lowest, highest, self._num_loops = _summarise(edge_index)
+        if sizes is None:
+            sizes = (min(max(highest) + 1, MAX_NODES),) * 2
+        for side in (0, 1):
+            if lowest[side] < 0 or highest[side] >= sizes[side]:
+                index = lowest[side] if lowest[side] < 0 else highest[side]
+                raise IndexError(
+                    f"edge_index[{side}] holds the index {index}, outside the range "
+                    f"[0, {sizes[side]}) of nodes"
+                )
+        with torch.inference_mode(False):  # A graph made in inference may be used in training.
+            self._edges = edge_index.to(
+                torch.int32, copy=True, memory_format=torch.contiguous_format
+            )
+        self._sizes = sizes
+        self._sorted_by = sorted_by
+        self._forms: dict[Any, Any] = {}
+        if self._edges.numel() and not torch._C._functorch.is_functorch_wrapped_tensor(self._edges):
+            _owners[self._edges.device, self._edges.data_ptr()] = self
+
+    @classmethod
+    def from_edge_index(
+        cls, edge_index: Tensor, num_nodes: int | tuple[int, int] | None = None
+    ) -> Graph:
+        """Make a graph from PyG's `[2, edges]` tensor or an `EdgeIndex`.
+
+        Args:
+            edge_index: Sources in row 0, targets in row 1; int32 or int64.
+            num_nodes: The number of nodes, or (sources, targets) for a bipartite graph. The
+                default is an `EdgeIndex`'s own size, or else the largest index plus one.
+        """
+        return cls(edge_index, num_nodes)
+
+    @classmethod
+    def from_csr(cls, rowptr: Tensor, col: Tensor, num_sources: int | None = None) -> Graph:
+        """Make a graph from a CSR pattern by target, which is the layout of PyG's `adj_t`.
+
+        Args:
+            rowptr: `[targets + 1]`; target i gathers from `col[rowptr[i]:rowptr[i + 1]]`.
+            col: `[edges]`, the sources. An `edge_weight` follows this order.
+            num_sources: The number of sources; by default the number of targets.
+        """
+        for name, tensor in (("rowptr", rowptr), ("col", col)):
+            _check_index_tensor(name, tensor)
+            if tensor.dim() != 1:
+                raise ValueError(f"{name} must have one dimension, got {list(tensor.shape)}")
+        if rowptr.device != col.device:
+            raise ValueError(f"rowptr is on {rowptr.device} but col is on {col.device}")
+        if rowptr.numel() == 0:
+            raise ValueError("rowptr must hold at least the leading 0, got shape [0]")
+        num_targets = rowptr.numel() - 1
+        sizes = _as_sizes((num_targets if num_sources is None else num_sources, num_targets))
+        _check_edge_count(col.numel())
+        _check_csr(rowptr, col, sizes[0])
+        targets = torch.repeat_interleave(rowptr.diff(), output_size=col.numel())
+        graph = cls(torch.stack([col, targets.to(col.dtype)]), sizes)
+        graph._sorted_by = 1
+        return graph
+
+    @classmethod
+    def from_dgl(cls, graph: Any) -> Graph:
+        """Make a graph from a DGL graph or block with one edge type. Edges keep DGL's ids."""
+        if not hasattr(graph, "canonical_etypes"):
+            raise TypeError(f"graph must be a DGL graph or block, got {type(graph).__name__}")
+        if len(graph.canonical_etypes) != 1:
+            raise ValueError(
+                f"graph has the edge types {graph.canonical_etypes}; pass one, as graph[etype]"
+            )
+        sizes = (graph.num_src_nodes(), graph.num_dst_nodes())
+        return cls(torch.stack(graph.edges(order="eid")), sizes)
+
+    @property
+    def num_sources(self) -> int:
+        return self._sizes[0]
+
+    @property
+    def num_targets(self) -> int:
+        return self._sizes[1]
+
+    @property
+    def num_edges(self) -> int:
+        return self._edges.size(1)
+
+    @property
+    def device(self) -> torch.device:
+        return self._edges.device
+
+    @property
+    def edge_index(self) -> Tensor:
+        """A new int64 `[2, edges]` tensor of the edges, in their original order."""
+        return self._edges.long()
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Graph:
+        """Return this graph on `device`: itself if it is there already."""
+        edges = self._edges.to(device, non_blocking=non_blocking and self.device.type == "cpu")
+        return self if edges is self._edges else _restore(edges, self._sizes, self._sorted_by)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._edges, self._sizes, self._sorted_by)
+
+    def __repr__(self) -> str:
+        return (
+            f"Graph(num_sources={self.num_sources}, num_targets={self.num_targets}, "
+            f"num_edges={self.num_edges}, device='{self.device}')"
+        )
+
+
+def owner_of(edges: Tensor) -> Graph | None:
+    """The live graph whose private edge tensor this is, if any."""
+    graph = _owners.get((edges.device, edges.data_ptr()))
+    if graph is not None and edges.shape == graph._edges.shape and edges.is_contiguous():
+        return graph
+    return None
+
+
+def check_edge_index(edge_index: Tensor) -> None:
+    """Check all that can be known without reading the indices."""
+    _check_index_tensor("edge_index", edge_index)
+    if edge_index.dim() != 2 or edge_index.size(0) != 2:
+        raise ValueError(f"edge_index must have shape [2, edges], got {list(edge_index.shape)}")
+    if not torch.compiler.is_compiling():
+        _check_edge_count(edge_index.size(1))
+
+
+def _restore(edges: Tensor, sizes: tuple[int, int], sorted_by: int | None) -> Graph:
+    graph = Graph(edges, sizes)
+    graph._sorted_by = sorted_by
+    return graph
+
+
+def _check_index_tensor(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got the layout {tensor.layout}")
+    if tensor.dtype not in _INDEX_DTYPES:
+        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
+
+
+def _check_edge_count(count: int) -> None:
+    if count > MAX_EDGES:
+        raise ValueError(f"the graph has {count} edges; the limit is {MAX_EDGES}")
+
+
+def _as_sizes(num_nodes: Any) -> tuple[int, int]:
+    pair = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
+    try:
+        sources, targets = map(operator.index, pair)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"the number of nodes must be an integer or a pair of them, got {num_nodes!r}"
+        ) from None
+    if min(sources, targets) < 0 or max(sources, targets) > MAX_NODES:
+        raise ValueError(f"the number of nodes must be in [0, {MAX_NODES}], got {num_nodes}")
+    return sources, targets
+
+
+def _summarise(edge_index: Tensor) -> tuple[list[int], list[int], int | None]:
+    """Each side's lowest and highest index and, off the CPU, the loop count, in one transfer."""
+    if edge_index.size(1) == 0:
+        return [0, 0], [-1, -1], 0
+    sources, targets = edge_index.unbind()
+    facts = [*sources.aminmax(), *targets.aminmax()]
+    if not edge_index.is_cpu:
+        facts.append((sources == targets).sum())
+    values = torch.stack(facts).tolist()
+    return values[0:4:2], values[1:4:2], None if edge_index.is_cpu else values[4]
+
+
+def _check_csr(rowptr: Tensor, col: Tensor, num_sources: int) -> None:
+    falls = rowptr[1:] < rowptr[:-1]
+    stray = (col < 0) | (col >= num_sources)
+    first, last, any_falls, any_stray = torch.stack(
+        [rowptr[0], rowptr[-1], falls.any(), stray.any()]
+    ).tolist()
+    if first != 0 or last != col.numel():
+        raise ValueError(
+            f"rowptr must run from 0 to the {col.numel()} entries of col, got {first} to {last}"
+        )
+    if any_falls:
+        row = int(falls.nonzero()[0])
+        raise ValueError(f"rowptr falls from {rowptr[row]} to {rowptr[row + 1]} at row {row}")
+    if any_stray:
+        raise IndexError(
+            f"col holds the index {col[stray][0]}, outside the range [0, {num_sources}) of sources"
+        )
