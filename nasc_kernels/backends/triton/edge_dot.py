@@ -1,0 +1,48 @@
+"""`by_row[row] . by_col[col]` for each entry. A program owns a tile of work items."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nasc_kernels.backends.triton.blocks import (
+    is_padding,
+    load,
+    load_items,
+    next_edges,
+    tile_columns,
+)
+from nasc_kernels.backends.triton.launch import launch_items
+from nasc_kernels.backends.triton.schedule import schedule_for
+from nasc_kernels.backends.triton.tiles import tile_for
+from nasc_kernels.graph import Csr
+
+
+@triton.jit
+def _edge_dot_kernel(
+    table_ptr: tl.tensor,
+    col_ptr: tl.tensor,
+    by_row_ptr: tl.tensor,
+    by_col_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    if is_padding(table_ptr, TILE):
+        return
+    start, length, row, _, longest = load_items(table_ptr, tl.program_id(0), TILE)
+    _, _, column, in_row = tile_columns(TILE)
+    by_row = load(by_row_ptr + row * TILE.width + column, (length > 0) & in_row)
+    done = 0
+    while done < longest:
+        entry, live = next_edges(start, length, done, TILE)
+        col = tl.load(col_ptr + entry, mask=live, other=0).to(tl.int64)
+        by_col = load(by_col_ptr + col * TILE.width + column, live & in_row)
+        tl.store(out_ptr + entry, tl.sum(by_row * by_col, 3, keep_dims=True), mask=live)
+        done += TILE.edges
+
+
+def edge_dot(csr: Csr, by_row: Tensor, by_col: Tensor) -> Tensor:
+    out = by_row.new_empty(csr.col.numel(), dtype=torch.float32)
+    tile = tile_for("edge_dot", by_col.dtype, 1, by_col.size(1), True)
+    launch_items(_edge_dot_kernel, schedule_for(csr), tile, csr.col, by_row, by_col, out)
+    return out

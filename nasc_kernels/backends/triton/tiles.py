@@ -1,0 +1,103 @@
+"""Tile sizes, from the table in `tiles.json`, which `python -m bench.gpu` rewrites.
+
+An entry is named for a kernel and the bits of its features. It gives the `edges` that a program
+takes from each work item in one step, the `lanes` (items x channels) it covers, and its `warps`.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+PATH = Path(__file__).with_name("tiles.json")
+MAX_ITEMS = 128
+_MAX_WARPS = 8
+
+_table: dict[str, Any] = json.loads(PATH.read_text())
+
+
+class Tile(NamedTuple):
+    """What one program holds, `[edges, items, block_heads, block_channels]`, and of what rows."""
+
+    edges: int
+    items: int
+    block_heads: int
+    block_channels: int
+    heads: int
+    channels: int
+    width: int  # heads * channels
+    channel_blocks: int  # Programs that share a head.
+    blocks: int  # Programs that share a row: axis 1 of the grid.
+    warps: int
+
+
+def hub_limit() -> int:
+    """The most edges in one work item."""
+    return _table["hub_limit"]
+
+
+def entry_name(kernel: str, dtype: torch.dtype) -> str:
+    return f"{kernel}/{8 * dtype.itemsize}"
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+@functools.cache
+def tile_for(
+    kernel: str, dtype: torch.dtype, heads: int, channels: int, whole_heads: bool, least: int = 1
+) -> Tile:
+    """Fit a table entry to rows of `heads` x `channels`.
+
+    A kernel that sums over channels needs `whole_heads`; `least` is its narrowest block.
+    """
+    entry = _table["tiles"][entry_name(kernel, dtype)]
+    edges, lanes, warps = entry["edges"], entry["lanes"], entry["warps"]
+    block_channels = max(power_of_two(channels), least)
+    if not whole_heads:
+        block_channels = min(block_channels, lanes)
+    block_heads = min(power_of_two(heads), max(lanes // block_channels, 1))
+    block = block_heads * block_channels
+    if block > lanes:  # Keep a thread's share, and so its registers: more warps, then fewer edges.
+        wanted = warps * block // lanes
+        warps = max(warps, min(wanted, _MAX_WARPS))
+        edges = max(edges * warps // wanted, 1)
+    items = min(max(lanes // block, 1), MAX_ITEMS)
+    channel_blocks = ceil_div(channels, block_channels)
+    blocks = ceil_div(heads, block_heads) * channel_blocks
+    shape = (edges, items, block_heads, block_channels)
+    return Tile(*shape, heads, channels, heads * channels, channel_blocks, blocks, warps)
+
+
+@contextmanager
+def use_table(table: dict[str, Any]) -> Iterator[None]:
+    """Run on another table, in every thread."""
+    global _table
+    previous, _table = _table, table
+    tile_for.cache_clear()
+    try:
+        yield
+    finally:
+        _table = previous
+        tile_for.cache_clear()
+
+
+def changed(hub_limit: int | None = None, only: str | None = None, **sizes: int) -> dict[str, Any]:
+    """The table in use with another hub limit, or other `sizes` in every entry or `only` one."""
+    tiles = {
+        name: entry | sizes if only in (None, name) else entry
+        for name, entry in _table["tiles"].items()
+    }
+    return _table | {"hub_limit": hub_limit or _table["hub_limit"], "tiles": tiles}

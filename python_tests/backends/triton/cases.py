@@ -1,0 +1,157 @@
+"""Calls of the back-end functions, shared by the parity tests and the offline compilation."""
+
+from typing import NamedTuple
+
+import torch
+
+from nasc_kernels.backends import reference
+from nasc_kernels.backends.interface import Attention, Dropout, Edges, Mix
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SEED = -0x1234_5678_9ABC_DEF1  # Both halves matter, and so does the sign.
+
+
+class Call(NamedTuple):
+    """`function(backend, *args)` returns a tuple of tensors and Nones."""
+
+    function: object
+    args: tuple
+
+    def on(self, backend, dtype=None):
+        """Run it, with every floating-point argument and result as `dtype` if that is given."""
+        args = self.args if dtype is None else _cast(self.args, dtype)
+        return self.function(backend, *args)
+
+
+def _cast(value, dtype):
+    if isinstance(value, torch.dtype):
+        return dtype
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.to(dtype)
+    if isinstance(value, tuple):
+        items = [_cast(item, dtype) for item in value]
+        return value._make(items) if hasattr(value, "_make") else tuple(items)
+    return value
+
+
+def patterns(row, col, rows, cols, loops=0):
+    """The forms by target and by source. With `loops`, the old loops' ids go unused."""
+    row, col = (torch.as_tensor(ends, dtype=torch.int32, device=DEVICE) for ends in (row, col))
+    sides = ((row, col, rows, cols), (col, row, cols, rows))
+    return [reference.build_csr(Edges(*s, loops > 0, loops, False, None), True) for s in sides]
+
+
+def hub_graph(rows=13, cols=17, edges=50):
+    """A hub and an isolated last node on each side, duplicates, and removed and added loops."""
+    row, col = torch.randint(rows - 1, (edges,)), torch.randint(cols - 1, (edges,))
+    row[: edges // 3], col[-edges // 3 :] = 2, 3
+    row[0] = col[0] = 1
+    return patterns(row, col, rows, cols, loops=min(rows, cols) // 2)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def dropout(p):
+    return Dropout(p, torch.tensor(SEED, device=DEVICE)) if p else None
+
+
+def _single(name):
+    return lambda backend, *args: (getattr(backend, name)(*args),)
+
+
+def propagate(graph, width, dtype=torch.float32, out_dtype=None, weighted=True, tail=False):
+    csr = graph[0]
+    values = randn(csr.col.numel()) if weighted else None
+    args = (csr, values, randn(csr.num_cols, width, dtype=dtype), out_dtype or dtype)
+    if tail:
+        args += (0.7, randn(width), randn(csr.num_rows // 2, width, dtype=dtype), -0.3)
+    return Call(_single("propagate"), args)
+
+
+def propagate_mix(graph, width, dtype=torch.float32, gated=True, with_skip=True):
+    csr = graph[0]
+    x, x_dst = randn(csr.num_cols, width, dtype=dtype), randn(csr.num_rows, width, dtype=dtype)
+    gate = randn(2 * width) / width**0.5 if gated else None
+    args = (csr, randn(csr.col.numel()), x, x_dst, gate, 0.3, 0.6, with_skip)
+    return Call(lambda backend, *args: backend.propagate_mix(*args), args)
+
+
+def edge_dot(graph, width, dtype=torch.float32):
+    csr = graph[0]
+    sides = (randn(size, width, dtype=dtype) for size in (csr.num_rows, csr.num_cols))
+    return Call(_single("edge_dot"), (csr, *sides))
+
+
+def mix(kind, rows, width, dtype):
+    if kind is None:
+        return None
+    x, h, by_channel = (randn(rows, width, dtype=dtype) for _ in range(3))
+    logits = {"node": 3 * randn(rows), "channel": by_channel}.get(kind)
+    return Mix(x, None if kind == "addend" else h, logits, 0.3, 0.6)
+
+
+def _epilogue_and_backward(backend, grad_out, *args):
+    out, bits = backend.epilogue(*args)
+    if bits is None:
+        return (out,)
+    passes = reference.epilogue_backward(torch.ones_like(out), bits, 1.0, torch.float32).bool()
+    return out, passes, backend.epilogue_backward(grad_out, bits, 1.5, args[0].dtype)
+
+
+def epilogue(rows, width, dtype=torch.float32, out_dtype=None, relu=True, p=0.5, skip="node"):
+    out_dtype, bias = out_dtype or dtype, randn(width) if relu else None
+    grad_out, y = randn(rows, width, dtype=out_dtype), randn(rows, width, dtype=dtype)
+    args = (grad_out, y, bias, relu, dropout(p), mix(skip, rows, width, dtype), out_dtype)
+    return Call(_epilogue_and_backward, args)
+
+
+def gate_backward(rows, width, dtype=torch.float32, skip="node", with_grad_h=True):
+    grad_skip, grad_h = randn(rows, width, dtype=dtype), randn(rows, width, dtype=dtype)
+    gate = randn(2 * width) if skip == "node" else None
+    args = (grad_skip, grad_h if with_grad_h else None, mix(skip, rows, width, dtype), gate)
+    return Call(lambda backend, *args: backend.gate_backward(*args), args)
+
+
+def _attention_and_backward(backend, graph, inputs, bias, addend, grad_out, grad_weights):
+    with_weights = grad_weights is not None
+    out, stats, weights = backend.attention(
+        graph[0], inputs, bias, addend, grad_out.dtype, with_weights
+    )
+    grads = backend.attention_backward(*graph, inputs, stats, grad_out, grad_weights)
+    return out, weights, *stats[graph[0].rowptr.diff() > 0].unbind(2), *grads
+
+
+def attention(
+    graph,
+    heads,
+    channels,
+    dtype=torch.float32,
+    out_dtype=None,
+    v2=True,
+    edge=None,
+    p=0.0,
+    extras=False,
+    slope=0.2,
+):
+    """`edge` is "full" or the rank of a projection; `extras` are bias, addend and weights."""
+    csr, out_dtype = graph[0], out_dtype or dtype
+    shape = (csr.num_rows, heads, channels)
+    x = randn(csr.num_cols, heads, channels, dtype=dtype)
+    if v2:
+        keys = (None, randn(*shape, dtype=dtype), randn(heads, channels) / channels**0.5)
+    else:
+        keys = (randn(csr.num_cols, heads), randn(csr.num_rows, heads), None)
+    edges = (None, None)
+    if edge == "full":
+        edges = (randn(csr.num_ids, heads * channels if v2 else heads), None)
+    elif edge:
+        edges = (randn(csr.num_ids, edge), randn(edge, heads * channels) / edge**0.5)
+    bias = addend = grad_weights = None
+    if extras:
+        bias, addend = randn(heads * channels), randn(*shape, dtype=dtype)
+        grad_weights = randn(csr.num_ids, heads)
+    inputs = Attention(x, *keys, *edges, slope, dropout(p))
+    args = (graph, inputs, bias, addend, randn(*shape, dtype=out_dtype), grad_weights)
+    return Call(_attention_and_backward, args)
