@@ -1,0 +1,13 @@
+"""The error that the command line shows as one line."""
+
+from __future__ import annotations
+
+
+class InputError(ValueError):
+    """A fault in the user's flags or files. The message says what to do about it."""
+
+
+def summary(error: BaseException) -> str:
+    """Another library's error in a few words, to be quoted inside our one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

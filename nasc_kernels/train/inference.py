@@ -1,0 +1,75 @@
+"""Exact inference on a graph too large for the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nasc_kernels.models import FDGATII, NASC
+from nasc_kernels.models.checks import check_positive
+from nasc_kernels.models.features import Features
+from nasc_kernels.train.sampler import ALL, NeighborSampler
+
+
+@torch.no_grad()
+def infer_layerwise(
+    model: NASC | FDGATII, x: Features, sampler: NeighborSampler, batch_size: int = 4096
+) -> Tensor:
+    """Compute every node's logits with all of its neighbours, one layer and one batch at a time.
+
+    The result is that of `model.eval()` on the whole graph. Hidden features stay on `x`'s device,
+    and only a batch with its neighbours goes to the model's.
+
+    Args:
+        model: It is left in the mode that it was in.
+        x: All nodes' features.
+        sampler: It supplies the edges. The GCN backbone needs one made with `gcn_norm=True`.
+        batch_size: The number of targets a batch.
+    """
+    if not isinstance(model, NASC | FDGATII):
+        raise TypeError(f"model must be a NASC or an FDGATII, got {type(model).__name__}")
+    check_positive(batch_size=batch_size)
+    if x.shape[0] != sampler.num_nodes:
+        raise ValueError(f"x has {x.shape[0]} rows but the graph has {sampler.num_nodes} nodes")
+    conv = model.convs[0]
+    is_gcn = isinstance(model, NASC) and conv.backbone == "gcn"
+    if is_gcn != sampler.gcn_norm or (is_gcn and conv.normalize):
+        raise ValueError(
+            "a block lacks the whole graph's degrees, so the GCN backbone, and only it, takes "
+            "NASC(normalize=False) and NeighborSampler(gcn_norm=True)"
+        )
+    modes = {module: module.training for module in model.modules()}
+    try:
+        return _infer(model.eval(), x, sampler, batch_size)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _infer(model: NASC | FDGATII, x: Features, sampler: NeighborSampler, size: int) -> Tensor:
+    device = next(model.parameters()).device
+
+    def over_all_nodes(compute: Callable[[Tensor], Tensor]) -> Tensor:
+        out = None
+        for index, nodes in enumerate(torch.arange(x.shape[0], device=x.device).split(size)):
+            rows = compute(nodes)
+            if out is None:
+                out = rows.new_empty(x.shape[0], rows.size(1), device=x.device)
+            out[index * size : (index + 1) * size] = rows
+        assert out is not None
+        return out
+
+    def layer(nodes: Tensor) -> Tensor:
+        sources, (graph,), (weight,) = sampler.sample(nodes, [ALL]).to(device)
+        inputs = hidden.index_select(0, sources.to(x.device)).to(device)
+        initial = None if x_0 is None else x_0[nodes].to(device)
+        out = model._layer(depth, inputs, initial, graph, weight)
+        return model.lin_out(out) if depth == len(model.convs) - 1 else out
+
+    hidden = over_all_nodes(lambda nodes: model._embed(x[nodes].to(device)))
+    x_0 = hidden if model.keeps_initial else None
+    for depth in range(len(model.convs)):  # noqa: B007 (`layer` reads it.)
+        hidden = over_all_nodes(layer)
+    return hidden

@@ -1,0 +1,97 @@
+"""What is predicted, its loss, and how it is scored."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nasc_kernels.train.errors import InputError
+
+CLASSES, LABELS, VALUES = "single-label", "multi-label", "regression"
+
+# The metrics that each kind of target admits; the first is its default.
+_ADMITTED = {
+    CLASSES: ("accuracy", "micro-f1", "roc-auc", "ap"),
+    LABELS: ("micro-f1", "roc-auc", "ap"),
+    VALUES: ("mae",),
+}
+METRICS = _ADMITTED[CLASSES] + _ADMITTED[VALUES]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A kind of target, the number of logits that it takes, and a metric."""
+
+    kind: str
+    out_channels: int
+    metric: str
+
+    @classmethod
+    def of(cls, y: Tensor, metric: str | None) -> Task:
+        """Tell the task from the targets in use, `[items, columns]`.
+
+        One column of whole numbers is classes, and several of 0 and 1 are labels. Anything else,
+        or anything scored by "mae", is values.
+        """
+        if not y.isfinite().all():
+            raise InputError("y holds NaN or inf for an item in use: leave it out of the splits")
+        kind, width = VALUES, y.size(1)
+        if metric != "mae" and width == 1 and (not y.is_floating_point() or (y == y.round()).all()):
+            kind, width = CLASSES, max(int(y.long().max()) + 1, 2)
+            stray = int(y.long().min()) if (y < 0).any() else width - 1
+            if not 0 <= stray <= max(y.size(0), 2**16):
+                raise InputError(
+                    f"y holds the class {stray} for an item in use: number the classes from 0, "
+                    "leave unlabelled items out of the splits, or add --metric mae for regression"
+                )
+        elif metric != "mae" and ((y == 0) | (y == 1)).all():
+            kind = LABELS
+        if metric is not None and metric not in _ADMITTED[kind]:
+            raise InputError(
+                f"--metric {metric} cannot score {kind} targets: use {' or '.join(_ADMITTED[kind])}"
+            )
+        return cls(kind, width, metric or _ADMITTED[kind][0])
+
+    def targets(self, y: Tensor) -> Tensor:
+        """`[items, columns]` targets in the form that `loss_sum` and `score` take."""
+        return y[:, 0].long() if self.kind == CLASSES else y.float()
+
+    def loss_sum(self, logits: Tensor, y: Tensor) -> Tensor:
+        """The loss summed over the items, each being the mean over its columns."""
+        if self.kind == CLASSES:
+            return functional.cross_entropy(logits, y, reduction="sum")
+        loss = functional.l1_loss
+        if self.kind == LABELS:
+            loss = functional.binary_cross_entropy_with_logits  # type: ignore[assignment]
+        return loss(logits, y, reduction="sum") / self.out_channels
+
+    def score(self, logits: Tensor, y: Tensor) -> float:
+        """The metric, in percent except for "mae"."""
+        if self.metric == "mae":
+            return (logits - y).abs().mean().item()
+        if self.metric in ("roc-auc", "ap"):
+            return 100 * self._ranking_score(logits.cpu(), y.cpu())
+        if self.kind == CLASSES:  # With one label an item, micro-F1 is the accuracy.
+            return 100 * int((logits.argmax(1) == y).sum()) / y.size(0)
+        predicted, true = logits > 0, y > 0
+        return 200 * int((predicted & true).sum()) / max(int(predicted.sum() + true.sum()), 1)
+
+    def is_better(self, score: float, than: float) -> bool:
+        return score < than if self.metric == "mae" else score > than
+
+    def _ranking_score(self, logits: Tensor, y: Tensor) -> float:
+        """The mean over the columns that have both outcomes, as OGB's evaluators take it."""
+        from sklearn import metrics  # Importing it takes a second, and most runs do not need it.
+
+        if self.kind == CLASSES:
+            first = int(self.out_channels == 2)  # Of two classes, class 1 is the positive one.
+            y = functional.one_hot(y, self.out_channels)[:, first:]
+            logits = logits.double().log_softmax(1)[:, first:]
+        columns = torch.nonzero(y.amin(0) < y.amax(0))[:, 0].tolist()
+        if not columns:
+            raise InputError(f"{self.metric} needs both outcomes in each split: mend the splits")
+        measure = metrics.average_precision_score if self.metric == "ap" else metrics.roc_auc_score
+        return float(sum(measure(y[:, c], logits[:, c]) for c in columns)) / len(columns)
