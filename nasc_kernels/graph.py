@@ -64,6 +64,11 @@ class Graph:
             edge_index = edge_index.as_tensor()
         check_edge_index(edge_index)
         sizes = None if num_nodes is None else _as_sizes(num_nodes)
+        with torch.inference_mode(False):  # A graph made in inference may be used in training.
+            self._edges = edge_index.to(
+                torch.int32, copy=True, memory_format=torch.contiguous_format
+            )
+        # This waits for the device, so the copy is then ready for any stream.
         lowest, highest, self._num_loops = _summarise(edge_index)
         if sizes is None:
             sizes = (min(max(highest) + 1, MAX_NODES),) * 2
@@ -74,14 +79,10 @@ class Graph:
                     f"edge_index[{side}] holds the index {index}, outside the range "
                     f"[0, {sizes[side]}) of nodes"
                 )
-        with torch.inference_mode(False):  # A graph made in inference may be used in training.
-            self._edges = edge_index.to(
-                torch.int32, copy=True, memory_format=torch.contiguous_format
-            )
         self._sizes = sizes
         self._sorted_by = sorted_by
         self._forms: dict[Any, Any] = {}
-        if self._edges.numel() and not torch._C._functorch.is_functorch_wrapped_tensor(self._edges):
+        if self._edges.numel():
             _owners[self._edges.device, self._edges.data_ptr()] = self
 
     @classmethod
@@ -174,9 +175,9 @@ class Graph:
 def owner_of(edges: Tensor) -> Graph | None:
     """The live graph whose private edge tensor this is, if any."""
     graph = _owners.get((edges.device, edges.data_ptr()))
-    if graph is not None and edges.shape == graph._edges.shape and edges.is_contiguous():
-        return graph
-    return None
+    if graph is None or not edges.is_contiguous():
+        return None
+    return graph if (edges.shape, edges.dtype) == (graph._edges.shape, torch.int32) else None
 
 
 def check_edge_index(edge_index: Tensor) -> None:

@@ -1,0 +1,26 @@
+"""Buffers for results. A large one on the CPU costs more in page faults than in arithmetic."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+
+_madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
+if _madvise is not None:
+    _madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+
+
+def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_empty(shape)`, on huge pages where the system has them."""
+    tensor = like.new_empty(shape, dtype=dtype)
+    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and _madvise is not None:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
+    return tensor

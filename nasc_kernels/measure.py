@@ -1,0 +1,48 @@
+"""How much memory a call takes."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+
+def peak_memory(call: Callable[[], object], device: torch.device | str) -> int:
+    """The most bytes that torch's allocator held during `call`, above what it held before."""
+    device = torch.device(device)
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        torch.cuda.synchronize(device)
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events), initial=0))
+
+
+def saved_bytes(call: Callable[[], object]) -> int:
+    """The bytes that `call` saves for backward, each buffer once.
+
+    Inputs count. Parameters, and the graph's indices and sparse matrices, are left out.
+    """
+    buffers: dict[int, torch.UntypedStorage] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        owner = tensor if tensor._base is None else tensor._base
+        is_graph = tensor.layout != torch.strided or tensor.dtype in (torch.int32, torch.int64)
+        if not is_graph and not isinstance(owner, torch.nn.Parameter):
+            buffers[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        call()
+    return sum(buffer.nbytes() for buffer in buffers.values())

@@ -1,0 +1,53 @@
+"""PyG's GATv2Conv on the attention kernels."""
+
+from typing import Any
+
+import torch_geometric.nn as pyg
+from torch import Tensor
+
+from nasc_kernels.nn.attention import EdgeAttention, attention_reason
+from nasc_kernels.nn.links import read_links
+from nasc_kernels.nn.routing import falls_back, for_pyg
+from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM
+
+
+class GATv2Conv(pyg.GATv2Conv):
+    """`Σ_j softmax_j(a · LeakyReLU(W_l x_j + W_r x_i + W_e e)) W_l x_j`, as PyG's `GATv2Conv`.
+
+    It has the same arguments and `state_dict`, and stores nothing of size edges × channels.
+    """
+
+    # edge_updater_type: (x: PairTensor, edge_attr: OptTensor)
+    # propagate_type: (x: PairTensor, alpha: Tensor)
+    propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+
+    def forward(
+        self,
+        x: Any,
+        edge_index: Any,
+        edge_attr: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        reason = attention_reason(self, x, edge_index, edge_attr, return_attention_weights)
+        if falls_back(self, pyg.GATv2Conv, x, edge_index, reason):
+            return super().forward(x, for_pyg(edge_index), edge_attr, return_attention_weights)
+        sources, targets = (x, x) if isinstance(x, Tensor) else x
+        if targets is None:
+            raise ValueError("x[1] is None, but GATv2Conv's score needs the targets' features")
+        if edge_attr is not None and self.lin_edge is None:
+            raise ValueError("edge_attr was given, but the layer was built with edge_dim=None")
+        heads = (self.heads, self.out_channels)
+        res = None if self.res is None else self.res(targets)
+        x_src = x_dst = self.lin_l(sources).unflatten(-1, heads)
+        if not (self.share_weights and isinstance(x, Tensor)):
+            x_dst = self.lin_r(targets).unflatten(-1, heads)
+
+        call = EdgeAttention(self, x_src, x_dst.size(0), read_links(edge_index).edges)
+        edge_proj = None
+        if edge_attr is not None:
+            edge_attr = call.features(edge_attr)
+            if edge_attr.size(1) <= MAX_PROJECTED_EDGE_DIM:
+                edge_proj = call.projection(edge_attr)
+            if edge_proj is None:
+                edge_attr = self.lin_edge(edge_attr)
+        return call.run(None, x_dst, self.att, edge_attr, edge_proj, res, return_attention_weights)

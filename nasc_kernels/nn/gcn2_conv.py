@@ -1,0 +1,44 @@
+"""PyG's GCN2Conv, with the initial residual in the propagation kernel."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor
+
+from nasc_kernels.nn.gcn_edges import gcn_options
+from nasc_kernels.nn.routing import falls_back, for_pyg
+from nasc_kernels.ops import checks
+from nasc_kernels.ops.spmm import propagate
+
+
+def fold_identity(weight: Tensor, beta: float) -> Tensor:
+    """`(1 − β) I + β W`, which makes the identity mapping one product."""
+    eye = torch.eye(weight.size(0), dtype=weight.dtype, device=weight.device)
+    return torch.lerp(eye, weight, beta)
+
+
+class GCN2Conv(pyg.GCN2Conv):
+    """`((1 − α) Â x + α x₀) ((1 − β) I + β W)`, as `torch_geometric.nn.GCN2Conv`."""
+
+    # propagate_type: (x: Tensor, edge_weight: OptTensor)
+    propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+
+    def forward(
+        self, x: Tensor, x_0: Tensor, edge_index: Any, edge_weight: Tensor | None = None
+    ) -> Tensor:
+        learned = "alpha is a tensor" if isinstance(self.alpha, Tensor) else None
+        if falls_back(self, pyg.GCN2Conv, x, edge_index, learned):
+            return super().forward(x, x_0, for_pyg(edge_index), edge_weight)
+        x, x_0 = x.to_dense(), x_0.to_dense()
+        options, dtype = gcn_options(self, x, edge_index, edge_weight, improved=False)
+        options |= {"scale": 1.0 - self.alpha, "out_dtype": torch.promote_types(dtype, x.dtype)}
+        rows = x.size(0) if options["num_targets"] is None else options["num_targets"]
+        if x_0.size(0) > rows:
+            x_0 = x_0[:rows]
+        checks.check_beside("x_0", x_0, x, (rows, x.size(-1)))
+        weight1 = fold_identity(self.weight1, self.beta)
+        if self.weight2 is None:
+            return propagate(x, addend=x_0, addend_scale=float(self.alpha), **options) @ weight1
+        weight2 = self.alpha * fold_identity(self.weight2, self.beta)
+        return torch.addmm(propagate(x, **options) @ weight1, x_0, weight2)

@@ -1,0 +1,83 @@
+"""`dropout(relu(y)) + addend` in one pass. Backward keeps one bit an element."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nasc_kernels import backends
+from nasc_kernels.backends.interface import Backend, Dropout, Mix
+from nasc_kernels.ops import checks
+from nasc_kernels.ops.dropout import draw_seed, dropout_of
+from nasc_kernels.ops.registration import Grads, Tensors, define
+
+
+def epilogue(
+    y: Tensor, *, relu: bool = False, dropout: float = 0.0, addend: Tensor | None = None
+) -> Tensor:
+    """ReLU if asked for, dropout at the given rate, then the sum, on `[nodes, channels]`."""
+    checks.check_features("y", y)
+    if addend is not None:
+        checks.check_beside("addend", addend, y, y.shape)
+    seed = draw_seed(dropout, y.device)
+    if not relu and seed is None:
+        return y if addend is None else y + addend
+    out = _op(_Args(y, addend, seed, float(dropout), relu, backends.chosen()))[0]
+    assert out is not None
+    return out
+
+
+def fake_bits(like: Tensor, rows: int, width: int) -> Tensor:
+    return like.new_empty(rows, (width + 7) // 8, dtype=torch.uint8)
+
+
+def masked_grad(
+    backend: Backend, grad: Tensor, bits: Tensor, dropout: Dropout | None, dtype: torch.dtype
+) -> Tensor:
+    return backend.epilogue_backward(grad, bits, 1.0 if dropout is None else dropout.scale, dtype)
+
+
+class _Args(NamedTuple):
+    y: Tensor
+    addend: Tensor | None
+    seed: Tensor | None
+    p: float
+    relu: bool
+    backend: str
+
+
+def _out_dtype(a: _Args) -> torch.dtype:
+    return a.y.dtype if a.addend is None else torch.promote_types(a.y.dtype, a.addend.dtype)
+
+
+def _forward(backend: Backend, a: _Args) -> Tensors:
+    mix = None if a.addend is None else Mix(a.addend)
+    return backend.epilogue(a.y, None, a.relu, dropout_of(a.p, a.seed), mix, _out_dtype(a))
+
+
+def _backward(
+    backend: Backend, a: _Args, outputs: Tensors, grads: Tensors, needs: Collection[str]
+) -> Grads:
+    (grad,), (bits,) = grads, outputs
+    assert grad is not None and bits is not None
+    result: Grads = {"addend": None if a.addend is None else grad.to(a.addend.dtype)}
+    if "y" in needs:
+        result["y"] = masked_grad(backend, grad, bits, dropout_of(a.p, a.seed), a.y.dtype)
+    return result
+
+
+_op = define(
+    "epilogue",
+    _Args,
+    forward=_forward,
+    fake=lambda a: [a.y.new_empty(a.y.shape, dtype=_out_dtype(a)), fake_bits(a.y, *a.y.shape)],
+    backward=_backward,
+    differentiable=1,
+    saved_outputs=[1],
+    unsaved=lambda a: ("y", "addend"),
+    is_layer=False,
+    piecewise_linear=True,
+)

@@ -1,0 +1,37 @@
+"""What torch is doing around a call. The package's few private torch names are all here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether something must see this call as a registered op: a compiler, a tracer or a mode."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        or tensor.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.jit.is_tracing()
+    )
+
+
+def in_transform() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is active."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def in_autocast() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+@contextmanager
+def for_keeps() -> Iterator[None]:
+    """Make plain tensors that can outlive the caller's inference mode, transform or graph."""
+    with torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
+        yield

@@ -1,0 +1,88 @@
+"""Propagation with NASC's gate and mix in the same kernel. A gate saves x, h and its logits."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from torch import Tensor
+
+from nasc_kernels.backends.interface import Backend
+from nasc_kernels.graph import Graph
+from nasc_kernels.ops import checks
+from nasc_kernels.ops.registration import Grads, Tensors, define
+from nasc_kernels.ops.skip import (
+    Shares,
+    SkipArgs,
+    fake_logits,
+    propagate_and_gate,
+    skip_args,
+    skip_backward,
+)
+from nasc_kernels.ops.spmm import loops_for
+
+
+def nasc_propagate(
+    x: Tensor | tuple[Tensor, Tensor],
+    edge_index: Tensor | Graph,
+    alpha: Tensor | float | None = None,
+    *,
+    norm: str | None = "sym",
+    self_loops: bool | None = None,
+    edge_weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return `h = Â x` and NASC's skip term `α x + (1 − α) h`.
+
+    Args:
+        x: `[nodes, channels]`, or a (source, target) pair. With one tensor and a `Graph` that
+            has fewer targets than sources, the targets are the first rows.
+        edge_index: A `[2, edges]` tensor or a `Graph`.
+        alpha: A number; None for the unweighted `x + h`; or the weight of the gate
+            `α = sigmoid([x, h] weightᵀ)`, which is `[1, 2 * channels]` for one α a node and
+            `[channels, 2 * channels]` for one a node and channel.
+        norm, self_loops, edge_weight: Define Â as in `spmm`.
+
+    Returns:
+        Two `[targets, channels]` tensors in `x`'s dtype.
+    """
+    checks.check_norm(norm)
+    loops = loops_for(norm, self_loops)
+    return propagate_with_skip(skip_args(x, edge_index, shares_of(alpha), norm, loops, edge_weight))
+
+
+def shares_of(alpha: Tensor | float | None) -> Shares:
+    if alpha is None:
+        return 1.0, 1.0
+    if isinstance(alpha, Tensor):
+        return alpha
+    checks.check_fraction("alpha", alpha)
+    return float(alpha), 1.0 - alpha
+
+
+def propagate_with_skip(args: SkipArgs) -> tuple[Tensor, Tensor]:
+    h, skip, _ = _op(args)
+    assert h is not None and skip is not None
+    return h, skip
+
+
+def _fake(a: SkipArgs) -> Tensors:
+    shape = (a.num_targets, a.x.size(1))
+    return [a.x.new_empty(shape), a.x.new_empty(shape), fake_logits(a)]
+
+
+def _backward(
+    backend: Backend, a: SkipArgs, outputs: Tensors, grads: Tensors, needs: Collection[str]
+) -> Grads:
+    (h, logits), (grad_h, grad_skip) = outputs, grads
+    return skip_backward(backend, a, needs, h, logits, grad_skip, grad_h)
+
+
+_op = define(
+    "nasc_propagate",
+    SkipArgs,
+    forward=lambda backend, a: propagate_and_gate(backend, a, with_skip=True),
+    fake=_fake,
+    backward=_backward,
+    differentiable=2,
+    saved_outputs=[0, 2],
+    unsaved=lambda a: ("x", "x_dst") if a.gate is None and a.keep else (),
+)

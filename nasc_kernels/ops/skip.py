@@ -1,0 +1,201 @@
+"""Propagation with NASC's skip term `α x + (1 − α) h`: what `nasc_propagate` and `nasc_layer` share.
+
+Their arguments begin with the fields of `SkipArgs`. Without `x_dst` the targets are the first rows
+of `x`, and their gradient is summed in the transposed propagation instead of by autograd.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nasc_kernels import backends
+from nasc_kernels.backends.interface import Backend, Mix, wide_dtype
+from nasc_kernels.backends.memory import empty
+from nasc_kernels.graph import Graph
+from nasc_kernels.ops import checks
+from nasc_kernels.ops.adjacency import Adjacency, may_keep
+from nasc_kernels.ops.modes import in_transform
+from nasc_kernels.ops.preparation import edge_tensor, resolve
+from nasc_kernels.ops.registration import Grads
+
+# The gate's weight, or the constant shares of x and h.
+Shares = Tensor | tuple[float, float]
+
+
+class SkipArgs(NamedTuple):
+    x: Tensor
+    x_dst: Tensor | None
+    gate: Tensor | None
+    edge_weight: Tensor | None
+    edges: Tensor | Graph
+    num_sources: int
+    num_targets: int
+    flip: bool
+    loops: str
+    sym: bool
+    mean: bool
+    fill: float
+    keep: bool
+    x_share: float
+    h_share: float
+    backend: str
+
+
+def skip_args(
+    x: Tensor | tuple[Tensor, Tensor],
+    edge_index: Tensor | Graph,
+    shares: Shares,
+    norm: str | None,
+    loops: str,
+    edge_weight: Tensor | None,
+    flip: bool = False,
+) -> SkipArgs:
+    """Check the arguments and put them in order."""
+    if isinstance(x, tuple | list) and len(x) != 2:
+        raise ValueError(f"x must be a tensor or a (source, target) pair, got {len(x)} items")
+    x, x_dst = x if isinstance(x, tuple | list) else (x, None)
+    checks.check_features("x", x)
+    num_targets, width = x.shape
+    if x_dst is not None:
+        checks.check_beside("x[1]", x_dst, x, (None, width), (x.dtype,))
+        num_targets = x_dst.size(0)
+    elif isinstance(edge_index, Graph):
+        stated = edge_index.num_sources if flip else edge_index.num_targets
+        num_targets = min(stated, num_targets)
+    edges = resolve(edge_index, x, x.size(0), num_targets, flip)
+    checks.check_edge_weight(edge_weight, x, edge_tensor(edges).size(1))
+    gate = None
+    if isinstance(shares, Tensor):
+        checks.check_beside("alpha", shares, x, (None, 2 * width))
+        if shares.size(0) not in (1, width):
+            raise ValueError(f"alpha must have 1 or {width} rows, got {list(shares.shape)}")
+        gate = shares.to(wide_dtype(x.dtype) if shares.size(0) == 1 else x.dtype)
+        shares = (0.0, 0.0)
+    return SkipArgs(
+        x=x,
+        x_dst=None if x_dst is x else x_dst,
+        gate=gate,
+        edge_weight=edge_weight,
+        edges=edges,
+        num_sources=x.size(0),
+        num_targets=num_targets,
+        flip=flip,
+        loops=loops,
+        sym=norm == "sym",
+        mean=norm == "mean",
+        fill=1.0,
+        keep=may_keep(edge_weight),
+        x_share=shares[0],
+        h_share=shares[1],
+        backend=backends.chosen(),
+    )
+
+
+def targets_of(a: Any) -> Tensor:
+    if a.x_dst is not None:
+        return a.x_dst
+    return a.x if a.num_targets == a.num_sources else a.x[: a.num_targets]
+
+
+def fake_logits(a: Any) -> Tensor | None:
+    if a.gate is None:
+        return None
+    return a.gate.new_empty(a.num_targets, *(() if a.gate.size(0) == 1 else a.gate.shape[:1]))
+
+
+def propagate_and_gate(
+    backend: Backend, a: Any, with_skip: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """h, the skip term if asked for, and the gate's logits if there is a gate."""
+    matrix, x_dst = Adjacency(backend, a).matrix(), targets_of(a)
+    if a.gate is None and not with_skip:
+        return backend.propagate(*matrix, a.x, a.x.dtype), None, None
+    if a.gate is None or a.gate.size(0) == 1:
+        gate = None if a.gate is None else a.gate.view(-1)
+        return backend.propagate_mix(*matrix, a.x, x_dst, gate, a.x_share, a.h_share, with_skip)
+    h = backend.propagate(*matrix, a.x, a.x.dtype)
+    gate_x, gate_h = a.gate.chunk(2, dim=1)
+    logits = product(x_dst, gate_x.T).addmm_(h, gate_h.T)
+    return h, torch.lerp(h, x_dst, logits.sigmoid()) if with_skip else None, logits
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, in our own kind of buffer unless autograd is watching."""
+    if torch.is_grad_enabled() or in_transform():
+        return left @ right
+    return torch.mm(left, right, out=empty((left.size(0), right.size(1)), left))
+
+
+def skip_backward(
+    backend: Backend,
+    a: Any,
+    needs: Collection[str],
+    h: Tensor | None,
+    logits: Tensor | None,
+    grad_skip: Tensor | None,
+    grad_h: Tensor | None,
+    owns_grad_h: bool = False,
+    root: tuple[Tensor, Tensor] | None = None,
+) -> Grads:
+    """The gradients of `x`, `x_dst`, `gate` and `edge_weight`.
+
+    The product of the pair `root` is a further gradient of the targets' features.
+    """
+    result: Grads = {}
+    x_dst = targets_of(a)
+    grad_x = empty(a.x.shape, a.x)
+    own_rows = grad_x[: a.num_targets] if a.x_dst is None else empty(x_dst.shape, x_dst)
+    direct, share = grad_skip, a.x_share  # The targets' gradient is `share * direct`.
+    if grad_skip is None:
+        result["gate"] = None if a.gate is None else torch.zeros_like(a.gate)
+    elif a.gate is not None:
+        assert h is not None
+        by_node = a.gate.size(0) == 1
+        grad_h, direct, third = backend.gate_backward(
+            grad_skip,
+            grad_h,
+            Mix(x_dst, h, logits),
+            a.gate.view(-1) if by_node else None,
+            grad_h if owns_grad_h else None,
+            own_rows,
+        )
+        share = 1.0
+        if by_node:
+            result["gate"] = third.view(1, -1)
+        else:
+            gate_x, gate_h = a.gate.chunk(2, dim=1)
+            direct.addmm_(third, gate_x)
+            grad_h.addmm_(third, gate_h)
+            result["gate"] = torch.cat([third.T @ x_dst, third.T @ h], dim=1)
+        del third
+    elif grad_h is None:
+        grad_h = grad_skip * a.h_share
+    elif a.h_share != 0:
+        grad_h = torch.add(grad_h, grad_skip, alpha=a.h_share, out=grad_h if owns_grad_h else None)
+    assert grad_h is not None
+
+    if share == 0:
+        direct = None
+    if root is not None and direct is None:
+        direct, share = torch.mm(*root, out=own_rows), 1.0
+    elif root is not None and direct is not None:
+        direct, share = torch.addmm(direct, *root, beta=share, out=own_rows), 1.0
+    if a.x_dst is not None:
+        if "x_dst" in needs and direct is None:
+            result["x_dst"] = own_rows.zero_()
+        elif "x_dst" in needs and direct is not None:
+            result["x_dst"] = direct if share == 1 else torch.mul(direct, share, out=own_rows)
+        direct = None
+
+    adjacency = Adjacency(backend, a)
+    if "edge_weight" in needs:
+        result["edge_weight"] = adjacency.weight_grad(grad_h, a.x)
+    if "x" in needs:
+        result["x"] = backend.propagate(
+            *adjacency.matrix(True), grad_h, a.x.dtype, 1.0, None, direct, share, grad_x
+        )
+    return result

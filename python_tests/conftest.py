@@ -1,0 +1,34 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("DGLBACKEND", "pytorch")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data_root(tmp_path_factory):
+    """A scratch copy of the real data sets in $NASC_DATA, which has the layout of PyG's loaders."""
+    source = os.environ.get("NASC_DATA")
+    if not source or not Path(source).is_dir():
+        pytest.skip("set NASC_DATA to a folder of data sets")
+    root = tmp_path_factory.mktemp("data")
+    shutil.copytree(source, root, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    for folder in (root, *root.rglob("*/")):
+        folder.chmod(0o755)
+    return root
