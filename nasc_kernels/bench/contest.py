@@ -1,0 +1,98 @@
+"""The rules that every command follows: prove, compare, weigh, then time in turns."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import nasc_kernels as nk
+from nasc_kernels.bench.timing import Failure, attempt, interleave
+
+# Largest relative error, by norm, of (outputs, gradients) against fp32. Gradients get more room
+# since a ReLU whose input rounds to the other side of zero changes a whole term of them.
+TOLERANCES = {
+    torch.float32: (1e-4, 1e-2),
+    torch.float16: (5e-3, 5e-2),
+    torch.bfloat16: (3e-2, 1.5e-1),
+}
+
+
+class BenchmarkError(Exception):
+    """The run cannot give an honest figure. The command prints the message and fails."""
+
+
+@dataclass
+class Entry:
+    """A contender in a contest.
+
+    Attributes:
+        step: What is timed; None once the contender has dropped out.
+        record: Its row of the JSON, which holds "failure" if it has.
+    """
+
+    ours: bool
+    step: Callable[[], Any] | None = None
+    record: dict[str, Any] = field(default_factory=dict)
+
+    def run(self, action: Callable[[], Any] | None) -> Any:
+        """The result of `action`, or None if the contender is out or drops out over it."""
+        if action is None or "failure" in self.record:
+            return None
+        outcome = attempt(action, ours=self.ours)
+        if isinstance(outcome, Failure):
+            self.drop(outcome)
+            return None
+        return outcome
+
+    def drop(self, failure: Failure) -> None:
+        self.step = None
+        self.record.clear()
+        self.record["failure"] = failure.reason
+
+
+def on_kernels(label: str, step: Callable[[], Any]) -> Any:
+    """Run a fused step, and refuse to go on unless all of it ran on the kernels."""
+    with nk.record_calls() as calls:
+        result = step()
+    if calls.fallbacks or not calls.fused:
+        reason = calls.fallbacks[0] if calls.fallbacks else "no call reached one"
+        raise BenchmarkError(f"{label} did not run on a fused kernel: {reason}")
+    return result
+
+
+def compare(label: str, entry: Entry, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Record how far an output and its gradients are from the expected ones.
+
+    A wrong fused result ends the run. An inexact baseline is marked and stays in the contest.
+    """
+    errors = [_relative_error(a, b) for a, b in zip(found, expected, strict=True)]
+    worst = errors[0], max(errors[1:], default=0.0)
+    agrees = all(map(float.__le__, worst, TOLERANCES[found[0].dtype]))
+    if entry.ours and not agrees:
+        raise BenchmarkError(
+            f"{label}: the fused result differs from the unfused one, "
+            f"by {worst[0]:.1e} in the output and {worst[1]:.1e} in a gradient"
+        )
+    finite = [error if math.isfinite(error) else None for error in worst]
+    entry.record.update(agrees=agrees, output_error=finite[0], gradient_error=finite[1])
+
+
+def race(entries: Mapping[Any, Entry], device: torch.device, budget: float, least: int = 3) -> None:
+    """Time the entries that are still in, and put the times in their records."""
+    steps: dict[Hashable, Callable[[], Any]] = {
+        key: entry.step for key, entry in entries.items() if entry.step is not None
+    }
+    for key, outcome in interleave(steps, device, budget, least).items():
+        if isinstance(outcome, Failure):
+            entries[key].drop(outcome)
+        else:
+            entries[key].record.update(outcome)
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    error = float(torch.dist(found.float(), expected.float()))
+    error /= max(float(torch.linalg.vector_norm(expected.float())), 1e-30)
+    return math.inf if math.isnan(error) else error

@@ -1,0 +1,108 @@
+"""Result files, and tables as text or Markdown. Every table is made from a result file alone."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Table:
+    """A table whose first `labels` columns hold words and whose others hold figures."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+    notes: list[str] = field(default_factory=list)
+
+    def text(self) -> str:
+        lines = ["  ".join(cells).rstrip() for cells in self._padded()]
+        lines.insert(1, "-" * max(map(len, lines)))
+        return "\n".join([self.title, "", *lines, *self.notes])
+
+    def markdown(self) -> str:
+        rule = ["---" if column < self.labels else "--:" for column in range(len(self.header))]
+        lines = [f"| {' | '.join(cells)} |" for cells in (self.header, rule, *self.rows)]
+        return "\n\n".join([f"**{self.title}**", "\n".join(lines), *self.notes])
+
+    def _padded(self) -> Iterable[list[str]]:
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for cells in lines:
+            yield [
+                cell.ljust(width) if column < self.labels else cell.rjust(width)
+                for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
+            ]
+
+
+def save(result: Row, path: Path) -> None:
+    """Write a result file whole or not at all."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    partial.write_text(json.dumps(result, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def load(path: Path) -> Row:
+    result = json.loads(path.read_text(encoding="utf-8"))
+    found = result.get("format") if isinstance(result, dict) else None
+    if found != FORMAT:
+        raise ValueError(f"{path} has the result format {found}; this version reads {FORMAT}")
+    return result
+
+
+def conditions(result: Row) -> str:
+    """The hardware, dtype and versions of a run, in one line."""
+    machine, versions = result["environment"], result["environment"]["versions"]
+    hardware = result["gpu"] or f"{machine['cpu']}, {machine['threads']} threads"
+    pages = "" if result["huge_pages"] or result["gpu"] else ", no huge pages"
+    return (
+        f"{hardware}{pages}, {result['dtype']}, "
+        f"torch {versions['torch']}, PyG {versions['torch_geometric']}"
+    )
+
+
+def graph_name(graph: Row) -> str:
+    return f"{graph['name']} (generated)" if graph["generated"] else graph["name"]
+
+
+def graph_size(graph: Row) -> str:
+    return f"{graph_name(graph)}, {graph['nodes']:,} nodes and {graph['edges']:,} directed edges"
+
+
+def number(value: float | None) -> str:
+    """A figure to three digits, or more where it is above 999."""
+    if value is None:
+        return ""
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def milliseconds(record: Row | None, key: str = "seconds") -> str:
+    """A time of a contender's record, or why there is none."""
+    record = record or {}
+    return number(1e3 * record[key]) if key in record else record.get("failure", "")
+
+
+def megabytes(record: Row | None, key: str = "peak_bytes") -> str:
+    return number(record[key] / 2**20) if record and key in record else ""
+
+
+def quotient(above: Row | None, below: Row | None, key: str = "seconds") -> float | None:
+    """One record's figure over another's, if both have it."""
+    return above[key] / below[key] if above and below and key in above and below.get(key) else None
+
+
+def times(above: Row | None, below: Row | None, key: str = "seconds") -> str:
+    ratio = quotient(above, below, key)
+    return "" if ratio is None else f"{ratio:.{1 if ratio >= 9.995 else 2}f}×"
+
+
+def percent(above: Row | None, below: Row | None, key: str = "seconds") -> str:
+    ratio = quotient(above, below, key)
+    return "" if ratio is None else f"{ratio - 1:+.1%}"
