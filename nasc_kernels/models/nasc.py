@@ -37,7 +37,7 @@ class NASC(Stack):
         input_dropout: float = 0.0,
         normalize: bool = True,
     ) -> None:
-        growth = hidden_channels if dense else 0
+        growth = hidden_channels if dense and skip != "none" else 0
 
         def make_conv(index: int) -> NASCConv:
             return NASCConv(

@@ -129,11 +129,13 @@ class FDGATIIConv(MessagePassing):
         """The same attention through PyG's message passing, for its hooks and explainers."""
         edge_index, _ = remove_self_loops(edge_index.long())
         edge_index, _ = add_self_loops(edge_index, num_nodes=min(x_src.size(0), x_dst.size(0)))
-        pair = (x_dst, x_src) if is_flipped(self) else (x_src, x_dst)
+        # With sides of unequal size, PyG's reversed flow would size the result by the sources.
+        size = max(x_src.size(0), x_dst.size(0))
+        pair = tuple(functional.pad(x, (0, 0, 0, size - x.size(0))) for x in (x_src, x_dst))
         # edge_updater_type: (x: tuple[Tensor, Tensor])
         weights = self.edge_updater(edge_index, x=pair)
         # propagate_type: (x: tuple[Tensor, Tensor], weights: Tensor)
-        return self.propagate(edge_index, x=pair, weights=weights)
+        return self.propagate(edge_index, x=pair, weights=weights)[: x_dst.size(0)]
 
     def _mix(self, h: Tensor, x_0: Tensor) -> Tensor:
         if self.weight1 is None:

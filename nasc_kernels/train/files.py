@@ -6,7 +6,7 @@ import pickle
 import re
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from nasc_kernels.train.errors import InputError, summary
 from nasc_kernels.train.generated import PARTS
 
 # One graph with masks, or a list of graphs for each of "train", "val" and "test".
-Contents = Data | dict[str, list[Data]]
+Contents: TypeAlias = Data | dict[str, list[Data]]
 
 # The keys of Platonov et al.'s files, whose `edges` lists each undirected edge once.
 _OTHER_KEYS = {

@@ -96,11 +96,14 @@ def join(device_name: str) -> Iterator[Ranks]:
     if size == 1:
         yield Ranks(device)
         return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    is_ours = not distributed.is_initialized()  # A program that calls `main` may have its own.
+    if is_ours:
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield Ranks(device, distributed.get_rank(), size, local_rank)
     finally:
-        distributed.destroy_process_group()
+        if is_ours:
+            distributed.destroy_process_group()
 
 
 def _device(name: str, local_rank: int) -> torch.device:

@@ -39,7 +39,7 @@ class Blocks(NamedTuple):
 class NeighborSampler:
     """Draws each node's incoming edges uniformly without replacement, anew for every layer.
 
-    It keeps 4 bytes an edge and 8 a node, and no reference to `edge_index`.
+    It keeps 4 bytes an edge and 8 or 16 a node, and no reference to `edge_index`.
 
     Args:
         edge_index: The whole graph, as a `[2, edges]` tensor or a `Graph`.
@@ -72,7 +72,7 @@ class NeighborSampler:
         backend = backends.select(backends.chosen(), graph.device.type, torch.float32)
         csr = backend.build_csr(edges, with_ids=False)
         self._rowptr, self._col = csr.rowptr, csr.col
-        self._scale = csr.rowptr.diff().float().rsqrt() if gcn_norm else None
+        self._scale = csr.rowptr.diff().double().rsqrt() if gcn_norm else None
         self.gcn_norm = gcn_norm
         self.num_nodes = size
         self.device = graph.device
@@ -87,7 +87,8 @@ class NeighborSampler:
             fanout: Edges drawn per node at each hop, from the seeds outward; -1 takes all.
             generator: The source of randomness, on the graph's device; by default torch's own.
         """
-        if not fanout or any(not isinstance(k, int) or (k < 1 and k != ALL) for k in fanout):
+        hops = fanout if isinstance(fanout, Sequence) else ()
+        if not hops or any(not isinstance(k, int) or (k < 1 and k != ALL) for k in hops):
             raise ValueError(f"fanout must list positive integers or -1, got {fanout!r}")
         nodes, local_ids = self._number(seeds)
         graphs, weights = [], []

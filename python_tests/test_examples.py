@@ -1,0 +1,30 @@
+"""Each example learns its task on the kernels, and learns it through the edges."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+import nasc_kernels as nk
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+# The least score with the edges, and the most without them.
+BOUNDS = {
+    "dgl_blocks": (0.85, 0.62),
+    "graphgps": (0.95, 0.65),
+    "link_prediction": (0.66, 0.6),
+    "own_layer": (0.85, 0.62),
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_example_learns_through_the_edges(name):
+    if name == "dgl_blocks":
+        pytest.importorskip("dgl")
+    main = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]
+    with nk.record_calls() as calls:
+        score = main()
+    assert calls.fused and not calls.fallbacks
+    assert score > BOUNDS[name][0]
+    assert main(use_edges=False) < BOUNDS[name][1]

@@ -1,0 +1,63 @@
+"""One process of test_ranks.py. It works in a folder of its own and reports to the parent one."""
+
+import os
+import signal
+from pathlib import Path
+
+import torch
+
+from nasc_kernels.train import cli, load_dataset
+from nasc_kernels.train.feeds import make_feed
+from nasc_kernels.train.problem import prepare
+from nasc_kernels.train.ranks import join
+from nasc_kernels.train.run import Run
+from nasc_kernels.train.settings import Settings
+
+SEEDS = torch.arange(0, 70, 10)
+SMALL = "--hidden 8 --layers 2 --runs 1 --epochs 3"
+COMMANDS = {
+    "blocks": f"{SMALL} --batch-size 120 --fanout 3,3 --norm batch --checkpoint a.pt --json a.json",
+    "fdgatii": f"{SMALL} --model fdgatii --batch-size 200",
+    "partitions": f"{SMALL} --model sgformer-nasc --batch-size 250",
+    "whole": f"{SMALL} --model gcnii",
+    "uneven": f"{SMALL} --data ../graphs.pt --batch-size 1",
+    "refused": f"{SMALL} --checkpoint a.pt",
+    "stopped": f"{SMALL} --batch-size 200 --checkpoint b.pt",
+    "resumed": f"{SMALL} --batch-size 200 --checkpoint b.pt --resume",
+    "unstopped": f"{SMALL} --batch-size 200",
+}
+
+
+def gradients(ranks, seeds):
+    """The gradient of the one batch that the processes share `seeds` out in."""
+    settings = Settings(hidden=8, layers=2, dropout=0.0, batch_size=99, fanout=(-1, -1))
+    problem = prepare(load_dataset("generated"), settings)
+    run = Run(settings, problem, make_feed(problem, settings, ranks.device), ranks, 0)
+    (batch,) = ranks.deal(seeds, settings.batch_size, torch.Generator())
+    run.backward(*batch)
+    return [parameter.grad for parameter in run.model.parameters()]
+
+
+def main():
+    rank, report = int(os.environ["RANK"]), {}
+    Path(f"rank{rank}").mkdir()
+    os.chdir(f"rank{rank}")
+    advance = Run.advance
+
+    def watched(run):
+        if (name, rank, run.epoch) == ("stopped", 1, 1):
+            signal.raise_signal(signal.SIGINT)
+        advance(run)
+        report[name]["weights"] = run._weights()
+
+    Run.advance = watched
+    with join("cpu") as ranks:
+        report["gradients"] = [gradients(ranks, seeds) for seeds in (SEEDS, SEEDS[:1])]
+        for name, command in COMMANDS.items():
+            report[name] = {}
+            report[name]["status"] = cli.main(command.split())
+    torch.save(report, f"../report{rank}.pt")
+
+
+if __name__ == "__main__":
+    main()
