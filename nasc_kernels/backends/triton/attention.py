@@ -12,17 +12,25 @@ from torch import Tensor
 
 from nasc_kernels.backends.interface import Attention
 from nasc_kernels.backends.triton.blocks import (
+    gather,
+    has_pieces,
     is_padding,
     load,
     load_items,
+    look_up,
     next_edges,
-    sum_edges,
     tile_columns,
 )
 from nasc_kernels.backends.triton.dropout import dropout_arguments, kept
 from nasc_kernels.backends.triton.launch import launch_items, launch_rows
 from nasc_kernels.backends.triton.schedule import schedule_for
-from nasc_kernels.backends.triton.score import edge_scores, key_columns, score_arguments
+from nasc_kernels.backends.triton.score import (
+    attention_tile,
+    edge_score,
+    key_columns,
+    one_column,
+    score_arguments,
+)
 from nasc_kernels.backends.triton.tiles import tile_for
 from nasc_kernels.graph import Csr
 
@@ -62,49 +70,63 @@ def _attention_kernel(
     columns = tile_columns(TILE)
     head, in_heads, column, in_row = columns
     if not MERGE:
-        keys = key_columns(att_ptr, columns, TILE)
-        key, in_key, key_width = keys
-        key_dst = load(key_dst_ptr + row * key_width + key, (length > 0) & in_key)
+        KEY_WIDTH: tl.constexpr = TILE.heads if att_ptr is None else TILE.width
+        keys = key_columns(att_ptr, columns)
+        key_dst = load(key_dst_ptr + row * KEY_WIDTH + keys[0], (length > 0) & keys[1])
         att = load(att_ptr + column, in_row) if att_ptr is not None else None
 
-    largest = tl.full((1, TILE.items, TILE.block_heads, 1), _LOWEST, tl.float32)
-    total = tl.full(largest.shape, 0.0, tl.float32)
-    out = tl.full((1, TILE.items, TILE.block_heads, TILE.block_channels), 0.0, tl.float32)
+    largest = tl.full(head.shape, _LOWEST, tl.float32)
+    out = tl.full(column.shape, 0.0, tl.float32)
+    total = tl.full(head.shape, 0.0, tl.float32) if MERGE or att_ptr is None else out
     done = 0
     while done < longest:
-        entry, live = next_edges(start, length, done, TILE)
+        entries, live = next_edges(start, length, done, TILE)
         if MERGE:
-            x = load(pieces_ptr + entry * TILE.width + column, live & in_row)
-            pair_ptrs = piece_stats_ptr + (entry * TILE.heads + head) * 2
-            score = tl.where(live, load(pair_ptrs, live & in_heads), float("-inf"))
+            x = gather(pieces_ptr + column, in_row, entries, live, TILE.width)
+            tops = gather(piece_stats_ptr + 2 * head, in_heads, entries, live, 2 * TILE.heads)
+            counts = gather(piece_stats_ptr + 2 * head + 1, in_heads, entries, live, 2 * TILE.heads)
         else:
-            source = tl.load(col_ptr + entry, mask=live, other=0).to(tl.int64)
-            ids = tl.load(ids_ptr + entry, mask=live, other=0) if ids_ptr is not None else None
-            x = load(x_ptr + source * TILE.width + column, live & in_row)
-            if att_ptr is not None:
-                z = x + key_dst
-            else:
-                z = load(key_src_ptr + source * TILE.heads + head, live & in_heads) + key_dst
-            z, score = edge_scores(z, ids, live, keys, att, edge_ptr, proj_ptr, slope, RANK, TILE)
-            if scores_ptr is not None:
-                tl.store(scores_ptr + ids * TILE.heads + head, score, mask=live & in_heads)
-        raised = tl.maximum(largest, tl.max(score, 0, keep_dims=True))
-        weight, rescale = tl.exp(score - raised), tl.exp(largest - raised)
-        if MERGE:
-            total = total * rescale + sum_edges(weight * load(pair_ptrs + 1, live & in_heads))
-        else:
-            total = total * rescale + sum_edges(weight)
-            if seed_ptr is not None:
-                weight *= tl.where(kept(seed_ptr, threshold, ids, head), kept_scale, 0.0)
-        out = out * rescale + sum_edges(weight * x)
-        largest = raised
+            sources, ids = look_up(col_ptr, entries, live), look_up(ids_ptr, entries, live)
+            x = gather(x_ptr + column, in_row, sources, live, TILE.width)
+            key_src = x
+            if att_ptr is None:
+                key_src = gather(key_src_ptr + head, in_heads, sources, live, TILE.heads)
+        scores, raised = (), largest
+        for e in tl.static_range(len(live)):
+            score = tl.full(total.shape, float("-inf"), tl.float32)
+            if MERGE:
+                score = tl.where(live[e], tops[e], score)
+            elif done + e < longest:
+                z = key_src[e] + key_dst
+                z, score = edge_score(
+                    z, ids[e], live[e], keys, att, edge_ptr, proj_ptr, slope, RANK, TILE
+                )
+                if scores_ptr is not None:
+                    tl.store(scores_ptr + ids[e] * TILE.heads + head, one_column(score), live[e])
+            scores += (score,)
+            raised = tl.maximum(raised, score)
+        raised = one_column(raised)
+        rescale = tl.exp(largest - raised)
+        out *= rescale
+        step_total = tl.full(total.shape, 0.0, tl.float32)
+        for e in tl.static_range(len(live)):
+            if done + e < longest:
+                weight = tl.exp(scores[e] - raised)
+                step_total += weight * counts[e] if MERGE else weight
+                if seed_ptr is not None and not MERGE:
+                    weight *= tl.where(kept(seed_ptr, threshold, ids[e], head), kept_scale, 0.0)
+                out += weight * x[e]
+        largest, total = raised, total * rescale + step_total
         done += TILE.edges
-    if not MERGE:
+    total = one_column(total)
+    if not MERGE and has_pieces(table_ptr, tl.program_id(0), TILE):
         tl.store(pieces_ptr + slot * TILE.width + column, out, mask=(slot >= 0) & in_row)
-        _store_pair(piece_stats_ptr, slot, slot >= 0, columns, largest, total, TILE)
+        tl.store(piece_stats_ptr + (slot * TILE.heads + head) * 2, largest, mask=slot >= 0)
+        tl.store(piece_stats_ptr + (slot * TILE.heads + head) * 2 + 1, total, mask=slot >= 0)
 
     is_whole = (row >= 0) & (slot < 0)
-    _store_pair(stats_ptr, row, is_whole, columns, largest, total, TILE)
+    tl.store(stats_ptr + (row * TILE.heads + head) * 2, largest, mask=is_whole)
+    tl.store(stats_ptr + (row * TILE.heads + head) * 2 + 1, total, mask=is_whole)
     offsets, mask = row * TILE.width + column, is_whole & in_row
     out *= 1.0 / tl.where(length > 0, total, 1.0)
     if bias_ptr is not None:
@@ -112,22 +134,6 @@ def _attention_kernel(
     if addend_ptr is not None:
         out += load(addend_ptr + offsets, mask)
     tl.store(out_ptr + offsets, out, mask=mask)
-
-
-@triton.jit
-def _store_pair(
-    pairs_ptr: tl.tensor,
-    row: tl.tensor,
-    in_rows: tl.tensor,
-    columns: tuple,
-    first: tl.tensor,
-    second: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:
-    head, in_heads, _, _ = columns
-    pair_ptrs = pairs_ptr + (row * TILE.heads + head) * 2
-    tl.store(pair_ptrs, first, mask=in_rows & in_heads)
-    tl.store(pair_ptrs + 1, second, mask=in_rows & in_heads)
 
 
 @triton.jit(do_not_specialize=["threshold"])
@@ -146,18 +152,18 @@ def _weights_kernel(
         return
     start, length, row, _, longest = load_items(table_ptr, tl.program_id(0), TILE)
     head, in_heads, _, _ = tile_columns(TILE)
-    pair_ptrs, has_edges = stats_ptr + (row * TILE.heads + head) * 2, (length > 0) & in_heads
-    largest, total = load(pair_ptrs, has_edges), tl.load(pair_ptrs + 1, mask=has_edges, other=1.0)
+    pair_ptrs = stats_ptr + (row * TILE.heads + head) * 2
+    largest, total = load(pair_ptrs, length > 0), tl.load(pair_ptrs + 1, length > 0, 1.0)
     done = 0
     while done < longest:
-        entry, live = next_edges(start, length, done, TILE)
-        ids = tl.load(ids_ptr + entry, mask=live, other=0)
-        offsets, mask = ids * TILE.heads + head, live & in_heads
-        score = tl.load(scores_ptr + offsets, mask=mask, other=float("-inf"))
-        weight = tl.exp(score - largest) / total
-        if seed_ptr is not None:
-            weight *= tl.where(kept(seed_ptr, threshold, ids, head), kept_scale, 0.0)
-        tl.store(weights_ptr + offsets, weight, mask=mask)
+        entries, live = next_edges(start, length, done, TILE)
+        ids = look_up(ids_ptr, entries, live)
+        scores = gather(scores_ptr + head, in_heads, ids, live, TILE.heads)
+        for e in tl.static_range(len(live)):
+            weight = tl.exp(scores[e] - largest) / total
+            if seed_ptr is not None:
+                weight *= tl.where(kept(seed_ptr, threshold, ids[e], head), kept_scale, 0.0)
+            tl.store(weights_ptr + ids[e] * TILE.heads + head, weight, live[e])
         done += TILE.edges
 
 
@@ -176,11 +182,12 @@ def attention(
     scores = stats.new_empty((csr.num_ids, heads)) if with_weights else None
     pieces = (schedule.scratch(heads, channels), schedule.scratch(heads, 2))
     args = (*score_arguments(csr, inputs, with_weights), bias, addend, *pieces, out, stats, scores)
-    launch_rows(_attention_kernel, "attention", schedule, (x.dtype, heads, channels, True), *args)
+    tile = attention_tile("attention", inputs)
+    launch_rows(_attention_kernel, schedule, tile, attention_tile("merge", inputs), *args)
     if scores is None:
         return out, stats, None
     weights = torch.zeros_like(scores)
-    tile = tile_for("attention", torch.float32, heads, 1, True)
+    tile = tile_for("attention", x.dtype, heads, 1, True)
     args = (csr.ids, stats, scores, weights, *dropout_arguments(inputs.dropout))
     launch_items(_weights_kernel, schedule, tile, *args)
     return out, stats, weights

@@ -4,7 +4,7 @@
     d att = sum of dz z    d e = att dz             d edge_proj = sum of edge_attr (att dz)
 
 GAT has no `att`, and its dz goes to `key_src`. A program owns every so-many-th tile of work items
-and a block of whole heads, and leaves one partial sum for `att` and `edge_proj`.
+and a block of whole heads, and leaves partial sums for `att` and `edge_proj`.
 """
 
 import torch
@@ -14,23 +14,57 @@ from torch import Tensor
 
 from nasc_kernels.backends.interface import Attention
 from nasc_kernels.backends.triton.blocks import (
+    gather,
+    has_pieces,
     load,
     load_items,
+    look_up,
     next_edges,
-    sum_edges,
     tile_columns,
+    tile_items,
 )
 from nasc_kernels.backends.triton.launch import launch, summing_programs
 from nasc_kernels.backends.triton.propagate import sum_pieces
 from nasc_kernels.backends.triton.schedule import schedule_for
 from nasc_kernels.backends.triton.score import (
-    edge_scores,
+    attention_tile,
+    edge_score,
     key_columns,
+    one_column,
     score_arguments,
-    weight_gradients,
+    weight_gradient,
 )
-from nasc_kernels.backends.triton.tiles import ceil_div, power_of_two, tile_for
+from nasc_kernels.backends.triton.tiles import ceil_div
 from nasc_kernels.graph import Csr
+
+
+@triton.jit
+def _project_back(
+    dz: tl.tensor,
+    edge: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tuple,
+    edge_ptr: tl.tensor,
+    proj_ptr: tl.tensor,
+    grad_edge_ptr: tl.tensor,
+    grad_proj: tl.tuple,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """Store these heads' share of an edge's gradient, and add the edge's term to `grad_proj`."""
+    RANK: tl.constexpr = len(grad_proj)
+    head, _, column, in_row = columns
+    dz = tl.where(in_row, dz, 0.0)
+    share_ptrs = grad_edge_ptr + (edge * TILE.blocks + tl.program_id(1)) * RANK
+    updated = ()
+    for k in tl.static_range(RANK):
+        updated += (grad_proj[k] + dz * load(edge_ptr + edge * RANK + k, live),)
+        by_head = tl.sum(dz * load(proj_ptr + k * TILE.width + column, in_row), 1)
+        by_head = tl.reshape(by_head, (TILE.items, TILE.block_heads))
+        share = tl.broadcast_to(tl.sum(by_head, 1, keep_dims=True), by_head.shape)
+        tl.store(
+            share_ptrs + k, tl.reshape(share, head.shape), live & (head % TILE.block_heads == 0)
+        )
+    return updated
 
 
 @triton.jit(do_not_specialize=["threshold", "num_tiles"])
@@ -59,83 +93,77 @@ def _by_source_kernel(
     grad_edge_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     num_tiles: tl.tensor,
-    BLOCK_RANK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     columns = tile_columns(TILE)
     head, in_heads, column, in_row = columns
-    keys = key_columns(att_ptr, columns, TILE)
-    key, in_key, key_width = keys
+    KEY_WIDTH: tl.constexpr = TILE.heads if att_ptr is None else TILE.width
+    keys = key_columns(att_ptr, columns)
+    key, in_key = keys
     att = load(att_ptr + column, in_row) if att_ptr is not None else None
-    zeros = tl.full((1, TILE.items, TILE.block_heads, TILE.block_channels), 0.0, tl.float32)
-    rank = tl.arange(0, BLOCK_RANK)[:, None, None, None]
-    grad_att, grad_proj = zeros, tl.broadcast(zeros, rank)[0]
+    zeros = tl.full(column.shape, 0.0, tl.float32)
+    grad_att, grad_proj = zeros, (zeros,) * RANK
 
     index = tl.program_id(0).to(tl.int64)
     while index < num_tiles:
         start, length, row, slot, longest = load_items(table_ptr, index, TILE)
         x = load(x_ptr + row * TILE.width + column, (length > 0) & in_row)
-        if att_ptr is not None:
-            key_src = x
-        else:
-            key_src = load(key_src_ptr + row * TILE.heads + head, (length > 0) & in_heads)
-        grad_x = zeros
-        grad_key = tl.full((1, TILE.items, TILE.block_heads, 1), 0.0, tl.float32)
+        key_src = load(key_src_ptr + row * TILE.heads + head, length > 0) if att is None else x
+        grad_x, grad_key = zeros, tl.full(head.shape, 0.0, tl.float32)
         done = 0
         while done < longest:
-            entry, live = next_edges(start, length, done, TILE)
-            target = tl.load(col_ptr + entry, mask=live, other=0).to(tl.int64)
-            ids = tl.load(ids_ptr + entry, mask=live, other=0) if ids_ptr is not None else None
-            z = key_src + load(key_dst_ptr + target * key_width + key, live & in_key)
-            grad_out = load(grad_out_ptr + target * TILE.width + column, live & in_row)
-            softmax_ptrs, mask = softmax_ptr + (target * TILE.heads + head) * 4, live & in_heads
-            largest, inverse = load(softmax_ptrs, mask), load(softmax_ptrs + 1, mask)
-            mean_dp = load(softmax_ptrs + 2, mask)
-
-            z, score = edge_scores(z, ids, live, keys, att, edge_ptr, proj_ptr, slope, RANK, TILE)
-            dropout = (seed_ptr, threshold, kept_scale)
-            dp, m = weight_gradients(
-                grad_out, x, ids, live, columns, grad_weights_ptr, *dropout, TILE
-            )
-            p = tl.exp(score - largest) * inverse
-            ds = p * (dp - mean_dp)
-            dz = tl.where(z > 0, ds, ds * slope)
-            to_x = m * p * grad_out
-            if att_ptr is not None:
-                grad_att += sum_edges(dz * z)
-                dz *= att
-                to_x += dz
-            else:
-                grad_key += sum_edges(dz)
-            grad_x += sum_edges(to_x)
-
-            if proj_ptr is not None:
-                dz = tl.where(in_row, dz, 0.0)
-                share_ptrs = grad_edge_ptr + (ids * TILE.blocks + tl.program_id(1)) * RANK
-                for k in tl.static_range(RANK):
-                    term = sum_edges(dz * load(edge_ptr + ids * RANK + k, live))
-                    grad_proj = tl.where(rank == k, grad_proj + term, grad_proj)
-                    share = dz * load(proj_ptr + k * TILE.width + column, in_row)
-                    share = tl.sum(tl.sum(share, 3, keep_dims=True), 2, keep_dims=True)
-                    tl.store(share_ptrs + k, share, mask=live)
-            elif edge_ptr is not None:
-                tl.store(grad_edge_ptr + ids * key_width + key, dz, mask=live & in_key)
+            entries, live = next_edges(start, length, done, TILE)
+            targets, ids = look_up(col_ptr, entries, live), look_up(ids_ptr, entries, live)
+            key_dst = gather(key_dst_ptr + key, in_key, targets, live, KEY_WIDTH)
+            grad_out = gather(grad_out_ptr + column, in_row, targets, live, TILE.width)
+            largest = gather(softmax_ptr + 4 * head, in_heads, targets, live, 4 * TILE.heads)
+            inverse = gather(softmax_ptr + 4 * head + 1, in_heads, targets, live, 4 * TILE.heads)
+            mean_dp = gather(softmax_ptr + 4 * head + 2, in_heads, targets, live, 4 * TILE.heads)
+            for e in tl.static_range(len(live)):
+                if done + e < longest:
+                    z = key_src + key_dst[e]
+                    z, score = edge_score(
+                        z, ids[e], live[e], keys, att, edge_ptr, proj_ptr, slope, RANK, TILE
+                    )
+                    dp, m = weight_gradient(
+                        grad_out[e], x, ids[e], head, live[e], grad_weights_ptr,
+                        seed_ptr, threshold, kept_scale, TILE,
+                    )  # fmt: skip
+                    p = tl.exp(score - largest[e]) * inverse[e]
+                    ds = p * ((one_column(dp) if att is None else dp) - mean_dp[e])
+                    dz = tl.where(z > 0, ds, ds * slope)
+                    grad_x += m * p * grad_out[e]
+                    if att is None:
+                        grad_key += dz
+                    else:
+                        grad_att += dz * z
+                        dz *= att
+                        grad_x += dz
+                    if proj_ptr is not None:
+                        grad_proj = _project_back(
+                            dz, ids[e], live[e], columns, edge_ptr, proj_ptr, grad_edge_ptr,
+                            grad_proj, TILE,
+                        )  # fmt: skip
+                    elif edge_ptr is not None:
+                        tl.store(grad_edge_ptr + ids[e] * KEY_WIDTH + key, dz, live[e] & in_key)
             done += TILE.edges
 
-        is_piece, is_whole = slot >= 0, (row >= 0) & (slot < 0)
-        tl.store(x_pieces_ptr + slot * TILE.width + column, grad_x, mask=is_piece & in_row)
+        if has_pieces(table_ptr, index, TILE):
+            tl.store(x_pieces_ptr + slot * TILE.width + column, grad_x, mask=(slot >= 0) & in_row)
+        is_whole = (row >= 0) & (slot < 0)
         tl.store(grad_x_ptr + row * TILE.width + column, grad_x, mask=is_whole & in_row)
-        if att_ptr is None:
-            tl.store(key_pieces_ptr + slot * TILE.heads + head, grad_key, mask=is_piece & in_heads)
-            tl.store(grad_key_ptr + row * TILE.heads + head, grad_key, mask=is_whole & in_heads)
+        if att is None:
+            tl.store(key_pieces_ptr + slot * TILE.heads + head, grad_key, mask=slot >= 0)
+            tl.store(grad_key_ptr + row * TILE.heads + head, grad_key, mask=is_whole)
         index += tl.num_programs(0)
 
-    if att_ptr is not None:
-        sum_ptrs = sums_ptr + tl.program_id(0).to(tl.int64) * ((1 + RANK) * TILE.width) + column
-        tl.store(sum_ptrs, tl.sum(grad_att, 1, keep_dims=True), mask=in_row)
-        if proj_ptr is not None:
-            proj_ptrs = sum_ptrs + (1 + rank) * TILE.width
-            tl.store(proj_ptrs, tl.sum(grad_proj, 1, keep_dims=True), mask=(rank < RANK) & in_row)
+    if att is not None:
+        sum_ptrs = (
+            sums_ptr + tile_items(tl.program_id(0), TILE) * ((1 + RANK) * TILE.width) + column
+        )
+        tl.store(sum_ptrs, grad_att, mask=in_row)
+        for k in tl.static_range(RANK):
+            tl.store(sum_ptrs + (1 + k) * TILE.width, grad_proj[k], mask=in_row)
 
 
 def pass_by_source(
@@ -145,15 +173,15 @@ def pass_by_source(
     x, schedule = inputs.x_src, schedule_for(csr)
     _, heads, channels = x.shape
     rank = 0 if inputs.edge_proj is None else inputs.edge_proj.size(0)
-    tile = tile_for("attention_by_source", x.dtype, heads, channels, True)
+    tile = attention_tile("attention_by_source", inputs)
     programs = num_tiles = ceil_div(schedule.max_items, tile.items)
     grad_x, x_pieces = torch.empty_like(x), schedule.scratch(tile.width)
     grad_key = key_pieces = grad_edge = sums = grad_att = grad_proj = None
     if inputs.key_src is not None:
         grad_key, key_pieces = torch.empty_like(inputs.key_src), schedule.scratch(heads)
     else:
-        programs = summing_programs(num_tiles, (1 + rank) * tile.width)
-        sums = softmax.new_empty((programs, 1 + rank, tile.width))
+        programs = summing_programs(num_tiles, tile, tile.items * (1 + rank) * tile.width)
+        sums = softmax.new_empty((programs * tile.items, 1 + rank, tile.width))
     if inputs.edge_proj is not None:  # Each block of heads has its own share.
         grad_edge = softmax.new_zeros((csr.num_ids, tile.blocks, rank))
     elif inputs.edge_attr is not None:
@@ -161,7 +189,7 @@ def pass_by_source(
 
     args = score_arguments(csr, inputs, grad_weights is not None)
     args += (softmax, grad_out, grad_weights, x_pieces, key_pieces)
-    args += (grad_x, grad_key, grad_edge, sums, num_tiles, power_of_two(max(rank, 1)))
+    args += (grad_x, grad_key, grad_edge, sums, num_tiles)
     launch(_by_source_kernel, programs, tile, schedule.items, *args)
     sum_pieces(schedule, x_pieces, grad_x)
     if key_pieces is not None and grad_key is not None:

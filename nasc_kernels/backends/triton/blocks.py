@@ -1,8 +1,13 @@
 """Device functions that the kernels share.
 
-Every block has the four axes `[edges, items, heads, channels]`, with size 1 on those it does not
-vary along. Triton spreads the last axes over threads first, so a sum over edges stays in a
-thread's registers. Features become fp32 as they are loaded, and masked lanes load zero.
+Every block is `[items x heads, channels]`, or one column of that. Blocks of one shape get one
+register layout, so nothing goes through shared memory. A third axis for edges would lose that,
+since Triton's versions spread it over threads differently: the edges of a step are a tuple of
+blocks. Features become fp32 as they are loaded, and masked lanes load zero.
+
+A step gathers all its edges, then works on each under `if done + e < longest`. Besides saving work,
+the branch keeps the loads in flight together: in straight code NVIDIA's assembler moves each down
+to its first use, and the edges wait for memory one after another.
 """
 
 import triton
@@ -11,17 +16,23 @@ import triton.language as tl
 
 @triton.jit
 def tile_items(index: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """The int64 positions of the items, or rows, of tile number `index`."""
-    return index.to(tl.int64) * TILE.items + tl.arange(0, TILE.items)[None, :, None, None]
+    """The int64 position of each block row's item, or matrix row, in tile number `index`."""
+    within = tl.arange(0, TILE.block_rows)[:, None] // TILE.block_heads
+    return index.to(tl.int64) * TILE.items + within
+
+
+@triton.jit
+def _tile_heads(TILE: tl.constexpr) -> tl.tensor:
+    within = tl.arange(0, TILE.block_rows)[:, None] % TILE.block_heads
+    return tl.program_id(1) // TILE.channel_blocks * TILE.block_heads + within
 
 
 @triton.jit
 def tile_columns(TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's heads and their mask, and its offsets within a row and their mask."""
-    block = tl.program_id(1)
-    head = block // TILE.channel_blocks * TILE.block_heads + tl.arange(0, TILE.block_heads)
-    channel = block % TILE.channel_blocks * TILE.block_channels + tl.arange(0, TILE.block_channels)
-    head, channel = head[None, None, :, None], channel[None, None, None, :]
+    head = _tile_heads(TILE)
+    first = tl.program_id(1) % TILE.channel_blocks * TILE.block_channels
+    channel = first + tl.arange(0, TILE.block_channels)[None, :]
     in_heads = head < TILE.heads
     return head, in_heads, head * TILE.channels + channel, in_heads & (channel < TILE.channels)
 
@@ -33,28 +44,57 @@ def is_padding(table_ptr: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def has_pieces(table_ptr: tl.tensor, index: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Whether a tile holds any piece of a hub. Pieces come first, so its first item tells."""
+    return tl.load(table_ptr + index.to(tl.int64) * (4 * TILE.items) + 3) >= 0
+
+
+@triton.jit
 def load_items(table_ptr: tl.tensor, index: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The start, length, row and slot of each item of a tile, and the greatest length."""
-    item_ptrs = table_ptr + 4 * tile_items(index, TILE)
-    length = tl.load(item_ptrs + 1).to(tl.int32)
-    longest = tl.max(tl.max(length, 1))
-    return tl.load(item_ptrs), length, tl.load(item_ptrs + 2), tl.load(item_ptrs + 3), longest
+    """The start, length, row and slot of each item of a tile, and the greatest length.
+
+    A block row past the last head has the fields of padding.
+    """
+    ptrs, mask = table_ptr + 4 * tile_items(index, TILE), _tile_heads(TILE) < TILE.heads
+    start, length = tl.load(ptrs, mask, -1), tl.load(ptrs + 1, mask, -1).to(tl.int32)
+    return start, length, tl.load(ptrs + 2, mask, -1), tl.load(ptrs + 3, mask, -1), tl.max(length)
 
 
 @triton.jit
 def next_edges(
     start: tl.tensor, length: tl.tensor, done: tl.tensor, TILE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tuple, tl.tuple]:
     """Each item's next entries after the first `done`, and which of them exist."""
-    step = done + tl.arange(0, TILE.edges)[:, None, None, None]
-    return start + step, step < length
+    EDGES: tl.constexpr = TILE.edges
+    entries, live = (), ()
+    for e in tl.static_range(EDGES):
+        entries += (start + done + e,)
+        live += (e < length - done,)
+    return entries, live
+
+
+@triton.jit
+def look_up(index_ptr: tl.tensor, entries: tl.tuple, live: tl.tuple) -> tl.tuple:
+    """The entries' columns or ids as int64. Without an array, the entries themselves."""
+    found = entries
+    if index_ptr is not None:
+        found = ()
+        for e in tl.static_range(len(entries)):
+            found += (tl.load(index_ptr + entries[e], live[e], 0).to(tl.int64),)
+    return found
+
+
+@triton.jit
+def gather(
+    ptrs: tl.tensor, mask: tl.tensor, rows: tl.tuple, live: tl.tuple, STRIDE: tl.constexpr
+) -> tl.tuple:
+    """One block an edge, where `ptrs` and `mask` are row 0's."""
+    blocks = ()
+    for e in tl.static_range(len(rows)):
+        blocks += (tl.load(ptrs + rows[e] * STRIDE, mask & live[e], 0.0).to(tl.float32),)
+    return blocks
 
 
 @triton.jit
 def load(ptrs: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(ptrs, mask=mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def sum_edges(block: tl.tensor) -> tl.tensor:
-    return tl.sum(block, 0, keep_dims=True)
+    return tl.load(ptrs, mask, 0.0).to(tl.float32)

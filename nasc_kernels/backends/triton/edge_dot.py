@@ -6,9 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nasc_kernels.backends.triton.blocks import (
+    gather,
     is_padding,
     load,
     load_items,
+    look_up,
     next_edges,
     tile_columns,
 )
@@ -34,10 +36,13 @@ def _edge_dot_kernel(
     by_row = load(by_row_ptr + row * TILE.width + column, (length > 0) & in_row)
     done = 0
     while done < longest:
-        entry, live = next_edges(start, length, done, TILE)
-        col = tl.load(col_ptr + entry, mask=live, other=0).to(tl.int64)
-        by_col = load(by_col_ptr + col * TILE.width + column, live & in_row)
-        tl.store(out_ptr + entry, tl.sum(by_row * by_col, 3, keep_dims=True), mask=live)
+        entries, live = next_edges(start, length, done, TILE)
+        cols = look_up(col_ptr, entries, live)
+        by_col = gather(by_col_ptr + column, in_row, cols, live, TILE.width)
+        for e in tl.static_range(len(live)):
+            if done + e < longest:
+                dot = tl.sum(by_row * by_col[e], 1, keep_dims=True)
+                tl.store(out_ptr + entries[e], dot, mask=live[e])
         done += TILE.edges
 
 

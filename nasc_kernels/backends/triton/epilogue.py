@@ -17,11 +17,10 @@ from nasc_kernels.backends.triton.tiles import Tile, ceil_div, tile_for
 
 @triton.jit
 def _octets(row: tl.tensor, rows: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets of this program's bytes of bits, `[1, items, channels / 8, 1]`, and a mask."""
+    """The offsets of this program's bytes of bits, `[items, channels / 8]`, and a mask."""
     PER_BLOCK: tl.constexpr = TILE.block_channels // 8
     PER_ROW: tl.constexpr = (TILE.width + 7) // 8
-    octet = tl.program_id(1) * PER_BLOCK + tl.arange(0, TILE.block_channels // 8)
-    octet = octet[None, None, :, None]
+    octet = tl.program_id(1) * PER_BLOCK + tl.arange(0, PER_BLOCK)[None, :]
     return row * PER_ROW + octet, (row < rows) & (octet < PER_ROW)
 
 
@@ -58,9 +57,9 @@ def _epilogue_kernel(
             passes &= kept(seed_ptr, threshold, row, column)
         out = tl.where(passes, out * kept_scale, 0.0)
         bits = passes.to(tl.int32) << (column & 7)
-        bits = tl.reshape(bits, (1, TILE.items, TILE.block_channels // 8, 8))
+        bits = tl.reshape(bits, (TILE.items, TILE.block_channels // 8, 8))
         octet, in_bits = _octets(row, rows, TILE)
-        tl.store(bits_ptr + octet, tl.sum(bits, 3, keep_dims=True).to(tl.uint8), mask=in_bits)
+        tl.store(bits_ptr + octet, tl.sum(bits, 2).to(tl.uint8), mask=in_bits)
     if logits_ptr is not None:
         if GATE_A_NODE:
             logit = load(logits_ptr + row, row < rows)
@@ -88,8 +87,8 @@ def _epilogue_backward_kernel(
     offsets, mask = row * TILE.width + column, (row < rows) & in_row
     octet, in_bits = _octets(row, rows, TILE)
     bits = tl.load(bits_ptr + octet, mask=in_bits, other=0).to(tl.int32)
-    bits = (bits >> tl.arange(0, 8)[None, None, None, :]) & 1
-    passes = tl.reshape(bits, (1, TILE.items, 1, TILE.block_channels)) != 0
+    bits = (bits[:, :, None] >> tl.arange(0, 8)[None, None, :]) & 1
+    passes = tl.reshape(bits, column.shape) != 0
     grad = tl.where(passes, load(grad_out_ptr + offsets, mask) * scale, 0.0)
     tl.store(grad_y_ptr + offsets, grad, mask=mask)
 

@@ -36,7 +36,7 @@ def _gate_backward_kernel(
     if gate_ptr is not None:
         gate_x = load(gate_ptr + column, in_row)
         gate_h = load(gate_ptr + TILE.width + column, in_row)
-        to_gate_x = tl.full((1, TILE.items, 1, TILE.block_channels), 0.0, tl.float32)
+        to_gate_x = tl.full(column.shape, 0.0, tl.float32)
         to_gate_h = to_gate_x
     index = tl.program_id(0).to(tl.int64)
     while index < num_tiles:
@@ -53,7 +53,7 @@ def _gate_backward_kernel(
         if grad_h_ptr is not None:
             to_h += load(grad_h_ptr + offsets, mask)
         if gate_ptr is not None:
-            t = a * b * tl.sum(grad * (x - h), 3, keep_dims=True)
+            t = a * b * tl.sum(grad * (x - h), 1, keep_dims=True)
             to_x += t * gate_x
             to_h += t * gate_h
             to_gate_x += t * x
@@ -64,9 +64,10 @@ def _gate_backward_kernel(
         tl.store(to_x_ptr + offsets, to_x, mask=mask)
         index += tl.num_programs(0)
     if gate_ptr is not None:
-        sum_ptrs = to_gate_ptr + tl.program_id(0).to(tl.int64) * (2 * TILE.width) + column
-        tl.store(sum_ptrs, tl.sum(to_gate_x, 1, keep_dims=True), mask=in_row)
-        tl.store(sum_ptrs + TILE.width, tl.sum(to_gate_h, 1, keep_dims=True), mask=in_row)
+        channel = tl.arange(0, TILE.block_channels)
+        sum_ptrs = to_gate_ptr + tl.program_id(0).to(tl.int64) * (2 * TILE.width) + channel
+        tl.store(sum_ptrs, tl.sum(to_gate_x, 0), mask=channel < TILE.width)
+        tl.store(sum_ptrs + TILE.width, tl.sum(to_gate_h, 0), mask=channel < TILE.width)
 
 
 def gate_backward(
@@ -86,7 +87,7 @@ def gate_backward(
     if gate is None:
         programs, to_gate = num_tiles, torch.empty_like(mix.logits)
     else:
-        programs = summing_programs(num_tiles, 2 * width)
+        programs = summing_programs(num_tiles, tile, 2 * width)
         to_gate = gate.new_empty((programs, 2 * width))
     args = (grad_skip, grad_h, mix.x, mix.h, mix.logits, gate, to_h, to_x, to_gate, rows, num_tiles)
     launch(_gate_backward_kernel, programs, tile, *args)

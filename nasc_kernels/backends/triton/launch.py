@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.backends.triton.schedule import Schedule
-from nasc_kernels.backends.triton.tiles import Tile, ceil_div, tile_for
+from nasc_kernels.backends.triton.tiles import Tile, ceil_div
 
-_PARTIAL_SUM_ELEMENTS = 2**20
+_SUMMING_WARPS = 2**14  # Several times what a GPU holds at once, which evens out the load.
+_PARTIAL_SUM_ELEMENTS = 2**22
 _FEWEST_PROGRAMS = 256
 
 
@@ -36,21 +37,16 @@ def launch_hubs(kernel: Any, schedule: Schedule, tile: Tile, *args: Any) -> None
     launch(kernel, ceil_div(schedule.max_hubs, tile.items), tile, schedule.hubs, *args, MERGE=True)
 
 
-def launch_rows(
-    kernel: Any,
-    entry: str,
-    schedule: Schedule,
-    shape: tuple[torch.dtype, int, int, bool],
-    *args: Any,
-) -> None:
-    """Compute every row: items, then hubs. `shape` is the rest of `tile_for`'s arguments."""
-    launch_items(kernel, schedule, tile_for(entry, *shape), *args, MERGE=False)
-    launch_hubs(kernel, schedule, tile_for("merge", *shape), *args)
+def launch_rows(kernel: Any, schedule: Schedule, tile: Tile, merge_tile: Tile, *args: Any) -> None:
+    """Compute every row: the items, then the hubs."""
+    launch_items(kernel, schedule, tile, *args, MERGE=False)
+    launch_hubs(kernel, schedule, merge_tile, *args)
 
 
-def summing_programs(num_tiles: int, width: int) -> int:
-    """How many programs share the tiles when each leaves a partial sum of `width` elements.
+def summing_programs(num_tiles: int, tile: Tile, size: int) -> int:
+    """How many programs share the tiles when each leaves a partial sum of `size` elements.
 
     It depends on the sizes alone, so the order of summation is the same in every run.
     """
-    return min(num_tiles, max(_PARTIAL_SUM_ELEMENTS // width, _FEWEST_PROGRAMS))
+    affordable = max(_PARTIAL_SUM_ELEMENTS // size, _FEWEST_PROGRAMS)
+    return min(num_tiles, _SUMMING_WARPS // tile.warps, affordable)

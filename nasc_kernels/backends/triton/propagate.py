@@ -12,11 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from nasc_kernels.backends.triton.blocks import (
+    gather,
+    has_pieces,
     is_padding,
     load,
     load_items,
+    look_up,
     next_edges,
-    sum_edges,
     tile_columns,
 )
 from nasc_kernels.backends.triton.launch import launch_hubs, launch_rows
@@ -68,20 +70,23 @@ def _propagate_kernel(
     start, length, row, slot, longest = load_items(table_ptr, tl.program_id(0), TILE)
     _, _, column, in_row = tile_columns(TILE)
 
-    h = tl.full((1, TILE.items, 1, TILE.block_channels), 0.0, tl.float32)
+    h = tl.full(column.shape, 0.0, tl.float32)
     done = 0
     while done < longest:
-        entry, live = next_edges(start, length, done, TILE)
+        entries, live = next_edges(start, length, done, TILE)
         if MERGE:
-            terms = load(pieces_ptr + entry * TILE.width + column, live & in_row)
+            x = gather(pieces_ptr + column, in_row, entries, live, TILE.width)
         else:
-            source = tl.load(col_ptr + entry, mask=live, other=0).to(tl.int64)
-            terms = load(x_ptr + source * TILE.width + column, live & in_row)
+            x = gather(x_ptr + column, in_row, look_up(col_ptr, entries, live), live, TILE.width)
             if values_ptr is not None:
-                terms *= load(values_ptr + entry, live)
-        h += sum_edges(terms)
+                values = gather(values_ptr, live[0], entries, live, 1)
+        step = tl.full(column.shape, 0.0, tl.float32)
+        for e in tl.static_range(len(live)):
+            if done + e < longest:
+                step += x[e] if MERGE or values_ptr is None else x[e] * values[e]
+        h += step
         done += TILE.edges
-    if not MERGE:
+    if not MERGE and has_pieces(table_ptr, tl.program_id(0), TILE):
         tl.store(pieces_ptr + slot * TILE.width + column, h, mask=(slot >= 0) & in_row)
 
     is_whole = (row >= 0) & (slot < 0)
@@ -98,7 +103,7 @@ def _propagate_kernel(
             gate_x = load(gate_ptr + column, in_row)
             gate_h = load(gate_ptr + TILE.width + column, in_row)
             products = tl.where(in_row, x_dst * gate_x + h * gate_h, 0.0)
-            logit = tl.sum(products, 3, keep_dims=True)
+            logit = tl.sum(products, 1, keep_dims=True)
             tl.store(logits_ptr + row, logit, mask=is_whole)
             a, b = tl.sigmoid(logit), tl.sigmoid(-logit)
         if skip_ptr is not None:
@@ -109,7 +114,8 @@ def _run(csr: Csr, values: Tensor | None, x: Tensor, out: Tensor, tail: _Tail) -
     schedule, width = schedule_for(csr), x.size(1)
     shape = (x.dtype, 1, width, tail.gate is not None)
     args = (csr.col, values, x, schedule.scratch(width), out, *tail)
-    launch_rows(_propagate_kernel, "propagate", schedule, shape, *args)
+    tile, merge_tile = tile_for("propagate", *shape), tile_for("merge", *shape)
+    launch_rows(_propagate_kernel, schedule, tile, merge_tile, *args)
 
 
 def sum_pieces(schedule: Schedule, pieces: Tensor, out: Tensor) -> None:

@@ -13,7 +13,15 @@ import triton.language as tl
 from nasc_kernels.backends.interface import Attention
 from nasc_kernels.backends.triton.blocks import load
 from nasc_kernels.backends.triton.dropout import dropout_arguments, kept
+from nasc_kernels.backends.triton.tiles import Tile, tile_for
 from nasc_kernels.graph import Csr
+
+
+def attention_tile(kernel: str, inputs: Attention) -> Tile:
+    _, heads, channels = inputs.x_src.shape
+    tile = tile_for(kernel, inputs.x_src.dtype, heads, channels, True)
+    # A projection is unrolled too, and gives one edge enough work.
+    return tile if inputs.edge_proj is None else tile._replace(edges=1)
 
 
 def score_arguments(csr: Csr, inputs: Attention, by_id: bool) -> tuple[Any, ...]:
@@ -45,48 +53,46 @@ def _rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """The dot product of each head, as a fixed tree of sums of two.
+    """Each block row's dot product, in all its channels, by a fixed tree of sums of two.
 
-    The tree first folds halves down to what one warp loads at once and then adds neighbours, which
-    in the usual layout does all it can within a thread before it exchanges anything.
+    The tree folds halves down to what one warp loads at once and then adds neighbours. In the usual
+    layout that does all it can within a thread before it exchanges anything.
     """
     WARP_SPAN: tl.constexpr = 32 * min(TILE.channels & -TILE.channels, 8)
-    terms = _rounded_product(a, b)
-    for level in tl.static_range(1, 21):  # A block holds at most 2^20 elements.
-        if TILE.block_channels >> level >= WARP_SPAN:
-            terms = tl.sum(
-                terms.reshape(
-                    TILE.edges, TILE.items, TILE.block_heads, 2, TILE.block_channels >> level
-                ),
-                3,
-            )
-        elif TILE.block_channels >> level >= 1:
-            terms = tl.sum(
-                terms.reshape(
-                    TILE.edges, TILE.items, TILE.block_heads, TILE.block_channels >> level, 2
-                ),
-                4,
-            )
-    return terms
+    HALVINGS: tl.constexpr = TILE.halvings
+    cube = tl.reshape(_rounded_product(a, b), [TILE.block_rows] + [2] * HALVINGS)
+    sums = cube
+    for axis in tl.static_range(1, HALVINGS + 1):
+        if a.shape[1] >> axis >= WARP_SPAN:
+            sums = tl.sum(sums, axis, keep_dims=True)
+    for axis in tl.static_range(HALVINGS, 0, -1):
+        if a.shape[1] >> axis < WARP_SPAN:
+            sums = tl.sum(sums, axis, keep_dims=True)
+    # A reshape to one column would forget which threads hold which channels.
+    return tl.reshape(tl.broadcast_to(sums, cube.shape), a.shape)
 
 
 @triton.jit
-def key_columns(att_ptr: tl.tensor, columns: tuple, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The offsets within a row of keys, their mask and the row's width: GATv2's or GAT's."""
-    head, in_heads, column, in_row = columns
+def one_column(block: tl.tensor) -> tl.tensor:
+    """The value that all channels of a block row share."""
+    return tl.max(block, 1, keep_dims=True)
+
+
+@triton.jit
+def key_columns(att_ptr: tl.tensor, columns: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets within a row of keys, and their mask: by channel for GATv2, by head for GAT."""
+    key, in_key, column, in_row = columns
     if att_ptr is not None:
-        key, in_key, width = column, in_row, TILE.width
-    else:
-        key, in_key, width = head, in_heads, TILE.heads
-    return key, in_key, width
+        key, in_key = column, in_row
+    return key, in_key
 
 
 @triton.jit
-def edge_scores(
+def edge_score(
     z: tl.tensor,
-    ids: tl.tensor,
+    edge: tl.tensor,
     live: tl.tensor,
-    keys: tuple,
+    keys: tl.tuple,
     att: tl.tensor,
     edge_ptr: tl.tensor,
     proj_ptr: tl.tensor,
@@ -95,14 +101,15 @@ def edge_scores(
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """From the sum `z` of the two keys: LeakyReLU's argument, and the score or -inf if masked."""
-    key, in_key, key_width = keys
+    key, in_key = keys
+    KEY_WIDTH: tl.constexpr = TILE.heads if att is None else TILE.width
     if proj_ptr is not None:
         for k in tl.static_range(RANK):
-            feature = load(edge_ptr + ids * RANK + k, live)
-            z = tl.fma(feature, load(proj_ptr + k * key_width + key, in_key), z)
+            feature = load(edge_ptr + edge * RANK + k, live)
+            z = tl.fma(feature, load(proj_ptr + k * KEY_WIDTH + key, in_key), z)
         z = tl.where(in_key, z, 0.0)
     elif edge_ptr is not None:
-        z += load(edge_ptr + ids * key_width + key, live & in_key)
+        z += load(edge_ptr + edge * KEY_WIDTH + key, live & in_key)
     score = tl.where(z > 0, z, _rounded_product(z, slope))
     if att is not None:
         score = _dot(score, att, TILE)
@@ -110,25 +117,24 @@ def edge_scores(
 
 
 @triton.jit
-def weight_gradients(
+def weight_gradient(
     grad_out: tl.tensor,
     x_src: tl.tensor,
-    ids: tl.tensor,
+    edge: tl.tensor,
+    head: tl.tensor,
     live: tl.tensor,
-    columns: tuple,
     grad_weights_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     threshold: tl.tensor,
     kept_scale: tl.tensor,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The gradient dp of each softmax weight, and the factor m that dropout gave that weight."""
-    head, in_heads, _, _ = columns
+    """The gradient dp of a softmax weight, and the factor m that dropout gave that weight."""
     dp = _dot(grad_out, x_src, TILE)
     if grad_weights_ptr is not None:
-        dp += load(grad_weights_ptr + ids * TILE.heads + head, live & in_heads)
+        dp += load(grad_weights_ptr + edge * TILE.heads + head, live)
     m = 1.0
     if seed_ptr is not None:
-        m = tl.where(kept(seed_ptr, threshold, ids, head), kept_scale, 0.0)
+        m = tl.where(kept(seed_ptr, threshold, edge, head), kept_scale, 0.0)
         dp = _rounded_product(dp, m)
     return tl.where(live, dp, 0.0), m

@@ -23,12 +23,14 @@ _table: dict[str, Any] = json.loads(PATH.read_text())
 
 
 class Tile(NamedTuple):
-    """What one program holds, `[edges, items, block_heads, block_channels]`, and of what rows."""
+    """What one program holds, and the shape of the rows that it is cut from."""
 
     edges: int
     items: int
     block_heads: int
     block_channels: int
+    block_rows: int  # items * block_heads
+    halvings: int  # log2(block_channels)
     heads: int
     channels: int
     width: int  # heads * channels
@@ -68,16 +70,18 @@ def tile_for(
     block_channels = max(power_of_two(channels), least)
     if not whole_heads:
         block_channels = min(block_channels, lanes)
-    block_heads = min(power_of_two(heads), max(lanes // block_channels, 1))
-    block = block_heads * block_channels
-    if block > lanes:  # Keep a thread's share, and so its registers: more warps, then fewer edges.
-        wanted = warps * block // lanes
+    # With as many block rows as threads, the indices would get a layout of their own.
+    block_rows = min(max(lanes // block_channels, 1), max(16 * warps, lanes // 16))
+    block_heads = min(power_of_two(heads), block_rows)
+    if block_channels > lanes:  # Keep a thread's registers: more warps, then fewer edges.
+        wanted = warps * block_channels // lanes
         warps = max(warps, min(wanted, _MAX_WARPS))
         edges = max(edges * warps // wanted, 1)
-    items = min(max(lanes // block, 1), MAX_ITEMS)
+    items = min(block_rows // block_heads, MAX_ITEMS)
     channel_blocks = ceil_div(channels, block_channels)
     blocks = ceil_div(heads, block_heads) * channel_blocks
-    shape = (edges, items, block_heads, block_channels)
+    halvings = block_channels.bit_length() - 1
+    shape = (edges, items, block_heads, block_channels, items * block_heads, halvings)
     return Tile(*shape, heads, channels, heads * channels, channel_blocks, blocks, warps)
 
 

@@ -120,7 +120,8 @@ def _attention_and_backward(backend, graph, inputs, bias, addend, grad_out, grad
         graph[0], inputs, bias, addend, grad_out.dtype, with_weights
     )
     grads = backend.attention_backward(*graph, inputs, stats, grad_out, grad_weights)
-    return out, weights, *stats[graph[0].rowptr.diff() > 0].unbind(2), *grads
+    stats = torch.where(graph[0].rowptr.diff()[:, None, None] > 0, stats, 0)
+    return out, weights, *stats.unbind(2), *grads
 
 
 def attention(

@@ -1,6 +1,10 @@
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 import torch
+
+collect_ignore_glob = [] if find_spec("triton") else ["*"]
 
 
 @pytest.fixture
@@ -28,11 +32,19 @@ def _bounds_checked(monkeypatch):
     if torch.cuda.is_available():
         yield
         return
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
-    spans = []
+    from triton.runtime import interpreter
+
+    spans, patched = [], set()
+
+    def patch_once(function, original=interpreter._patch_lang):
+        """The interpreter patches the language anew at every call, for most of its time."""
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return original(function)
 
     def run(self, *args, original=interpreter.GridExecutor.__call__, **kwargs):
         spans[:] = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in args if torch.is_tensor(t)]
+        patched.clear()
         return original(self, *args, **kwargs)
 
     def checked(original, mask_position):
@@ -48,6 +60,7 @@ def _bounds_checked(monkeypatch):
         return access
 
     builder = interpreter.InterpreterBuilder
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", run)
     monkeypatch.setattr(builder, "create_masked_load", checked(builder.create_masked_load, 0))
     monkeypatch.setattr(builder, "create_masked_store", checked(builder.create_masked_store, 1))

@@ -2,13 +2,10 @@
 
 from contextlib import contextmanager
 
-import pytest
 import torch
 
-from nasc_kernels.backends import load, reference
-
-pytest.importorskip("triton")
-kernels = load("triton")
+from nasc_kernels.backends import reference
+from nasc_kernels.backends import triton as kernels
 
 
 @contextmanager
@@ -44,6 +41,6 @@ def assert_matches_reference(call):
             # A 16-bit result may be a whole unit off: the interpreter truncates to bf16.
             allowed = max(1e-5 * largest, 4 * own if got.dtype == torch.float32 else 0)
             assert error <= allowed + (got.itemsize == 2) * torch.finfo(got.dtype).eps * largest, (
-                f"result {position} is off by {error:.3g} of {largest:.3g}; the reference, {own:.3g}"
+                f"result {position} is off by {error:.3g} of {largest:.3g}; PyTorch by {own:.3g}"
             )
     return results

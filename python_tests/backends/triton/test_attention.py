@@ -1,10 +1,15 @@
+import dataclasses
+
 import pytest
 import torch
 
 from python_tests.backends.triton import cases
 from python_tests.backends.triton.parity import assert_matches_reference, kernels
 
-pytestmark = pytest.mark.usefixtures("few_programs")
+pytestmark = [
+    pytest.mark.usefixtures("few_programs"),
+    pytest.mark.filterwarnings("ignore:All-NaN slice"),
+]
 both_scores = pytest.mark.parametrize("v2", [True, False], ids=["gatv2", "gat"])
 
 
@@ -59,6 +64,24 @@ def test_large_scores(v2, scale, shift):
 
 
 @both_scores
+@pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16])
+def test_every_pass_computes_the_same_scores(v2, grad_dtype):
+    """Each target has one edge. A score one unit off in any pass would move its weight from 1."""
+    graph = cases.patterns(range(9), range(9), 9, 9)
+    call = cases.attention(graph, 4, 32, out_dtype=grad_dtype, v2=v2)
+    _, inputs, _, _, grad_out, _ = call.args
+    inputs.key_dst.mul_(1e7)
+    _, _, _, _, grad_x, *others = call.on(kernels)
+    assert torch.equal(grad_x, grad_out.float())
+    assert not any(grad.any() for grad in others if grad is not None)
+
+
+def test_dropout_of_ids_past_two_to_the_32():
+    graph = [dataclasses.replace(csr, ids=csr.ids << 31) for csr in cases.hub_graph()]
+    assert_matches_reference(cases.attention(graph, 2, 3, p=0.5))
+
+
+@both_scores
 @pytest.mark.parametrize(("rows", "cols"), [(0, 0), (0, 3), (3, 0), (3, 3)])
 def test_no_edges(v2, rows, cols):
     graph = cases.patterns([], [], rows, cols)
@@ -69,12 +92,9 @@ def test_no_edges(v2, rows, cols):
 @both_scores
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_what_no_edge_reads_does_no_harm(v2, value):
-    # Masked lanes point at node 0 and id 0: here an isolated node and a removed loop.
-    graph = cases.patterns([1] + [2] * 9 + [3], [1] + [3] * 8 + [1, 2], 4, 4, loops=1)
-    graph = [
-        type(csr)((csr.rowptr - 1).clamp(min=0), csr.col[1:], csr.ids[1:], 4, csr.num_ids)
-        for csr in graph
-    ]
+    # Masked lanes point at node 0 and id 0: here an isolated node and an unused id.
+    graph = cases.patterns([2] * 9 + [3], [3] * 8 + [1, 2], 4, 4)
+    graph = [dataclasses.replace(csr, ids=csr.ids + 1, num_ids=11) for csr in graph]
     call = cases.attention(graph, 3, 3, v2=v2, edge=2 if v2 else "full", extras=True)
     _, inputs, _, _, grad_out, grad_weights = call.args
     for tensor in (*inputs[:3], inputs.edge_attr, grad_out, grad_weights):

@@ -1,0 +1,148 @@
+"""Compiles what the launchers would launch, for a GPU that need not be there.
+
+    python -m python_tests.backends.triton.offline TARGET:SUITE...
+
+prints a JSON record for each kernel. The interpreter and the compiler cannot share a process.
+"""
+
+import importlib
+import json
+import pkgutil
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from nasc_kernels.backends import triton as kernels
+from nasc_kernels.backends.triton import tiles
+from python_tests.backends.triton import cases
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def benchmark_shapes(graph, dtype):
+    yield cases.propagate(graph, 128, dtype, tail=True)
+    yield cases.propagate_mix(graph, 128, dtype)
+    yield cases.edge_dot(graph, 128, dtype)
+    yield cases.epilogue(64, 128, dtype)
+    yield cases.gate_backward(64, 128, dtype)
+    yield cases.attention(graph, 4, 32, dtype)
+
+
+def fp32(graph):
+    return benchmark_shapes(graph, torch.float32)
+
+
+def bf16(graph):
+    return benchmark_shapes(graph, torch.bfloat16)
+
+
+def edge_options(graph):
+    yield cases.attention(graph, 2, 4, torch.float16, edge=2, p=0.5, extras=True)
+
+
+def other_options(graph):
+    """With the suites above, these take every compile-time branch."""
+    yield cases.propagate_mix(graph, 47, torch.float16, gated=False)
+    yield cases.epilogue(64, 47, torch.float16, relu=False, p=0, skip="channel")
+    yield cases.gate_backward(64, 47, torch.float16, "channel", with_grad_h=False)
+    yield cases.attention(graph, 8, 8, v2=False, edge="full", p=0.5, extras=True)
+
+
+def widths(graph):
+    for width in (1, 47, 100, 716, 2048):
+        yield cases.propagate(graph, width, weighted=False)
+        yield cases.propagate_mix(graph, width)
+        yield cases.edge_dot(graph, width)
+        yield cases.epilogue(64, width)
+        yield cases.gate_backward(64, width)
+        yield cases.attention(graph, 1, width)
+    yield cases.attention(graph, 8, 8, p=0.5)
+    yield cases.attention(graph, 4, 32, v2=False)
+    yield cases.attention(graph, 4, 32, torch.bfloat16, torch.float32, p=0.5, extras=True)
+    yield cases.attention(graph, 4, 32, edge="full")
+    yield cases.attention(graph, 4, 32, edge=16)
+
+
+SUITES = {suite.__name__: suite for suite in (fp32, bf16, edge_options, other_options, widths)}
+
+
+def entry_kernels():
+    """The names of the jitted functions that no other one calls."""
+    modules = pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")
+    members = [m for module in modules for m in vars(importlib.import_module(module.name)).values()]
+    jitted = {m.__name__: m.src for m in members if isinstance(m, JITFunction)}
+    calls = {name: sum(f"{name}(" in src for src in jitted.values()) for name in jitted}
+    return sorted(name for name, count in calls.items() if count == 1)
+
+
+def compile_launches(target, calls, run=JITFunction.run):
+    """Each distinct kernel that the calls launch, compiled and never run."""
+    compiled = {}
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        compiled[kernel.hash] = (kernel, kwargs.get("MERGE", False))
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: target.arch,  # Compiled kernels are cached by device.
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    JITFunction.run = compile_only
+    for call in calls:
+        call.on(kernels)
+    return compiled.values()
+
+
+def describe(kernel, merge):
+    """Registers, bytes spilled, and the bits that each load of a whole block of features moves."""
+    record = {"name": kernel.name, "merge": merge}
+    if "cubin" in kernel.asm:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            usage = subprocess.check_output(command, text=True)
+        registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+        wide_loads = len(re.findall(r"ld\.global\S*\.(v4\.b32|v2\.b64)", kernel.asm["ptx"]))
+    else:
+        code = kernel.asm["amdgcn"]
+        registers = re.search(r"\.vgpr_count:\s+(\d+)", code)[1]
+        spilled = re.search(r"\.private_segment_fixed_size:\s+(\d+)", code)[1]
+        wide_loads = len(re.findall(r"(global|buffer)_load_dwordx4", code))
+    record |= {"registers": int(registers), "spilled": int(spilled), "wide_loads": wide_loads}
+    return record | {"feature_load_bits": _feature_load_bits(kernel.asm["ttgir"])}
+
+
+def _feature_load_bits(ttgir):
+    """Adjacent bits a thread, for each float load that runs along the channels."""
+    adjacent = dict(re.findall(r"(#\w+) = #ttg.blocked<{sizePerThread = \[[\d, ]*?(\d+)\]", ttgir))
+    pattern = r"(?:tt\.load|buffer_load) .*: tensor<[\dx]*x(\d+)x(?:!tt.ptr<)?b?f(\d+)>?, (#\w+)>"
+    loads = re.findall(pattern, ttgir)
+    return [int(bits) * int(adjacent[layout]) for size, bits, layout in loads if int(size) > 1]
+
+
+def main(jobs):
+    records = {}
+    for job in jobs:
+        target, suite = job.split(":")
+        with tiles.use_table(tiles.changed(hub_limit=6)):
+            compiled = compile_launches(TARGETS[target], SUITES[suite](cases.hub_graph()))
+        records[job] = [describe(*kernel) for kernel in compiled]
+    print(json.dumps({"entries": entry_kernels(), "kernels": records}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

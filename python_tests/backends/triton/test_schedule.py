@@ -1,0 +1,61 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nasc_kernels.backends.triton import schedule, tiles
+from nasc_kernels.graph import Csr
+from python_tests.backends.triton import cases
+
+
+def with_degrees(degrees, device=cases.DEVICE):
+    rowptr = torch.tensor([0, *degrees]).cumsum(0).to(device)
+    col = torch.zeros(1, dtype=torch.int32, device=device).expand(sum(degrees))
+    return Csr(rowptr, col, None, 1, sum(degrees))
+
+
+@settings(max_examples=150)
+@given(st.lists(st.integers(0, 20), max_size=150), st.integers(1, 9))
+def test_items_cover_each_entry_once_within_their_bounds(degrees, limit):
+    csr = with_degrees(degrees)
+    with tiles.use_table(tiles.changed(hub_limit=limit)):
+        plan = schedule.schedule_for(csr)
+    items, hubs = ([item for item in table.tolist() if item[2] >= 0] for table in plan[:2])
+    for table, real, bound in (
+        (plan.items, items, plan.max_items),
+        (plan.hubs, hubs, plan.max_hubs),
+    ):
+        assert len(real) <= bound <= len(table) and len(table) % tiles.MAX_ITEMS == 0
+        assert (table[len(real) :] == -1).all()
+
+    entries, slots = {row: [] for row in range(len(degrees))}, {}
+    for start, length, row, slot in items:
+        assert length <= limit and slot < plan.max_slots and (slot >= 0) == (degrees[row] > limit)
+        entries[row] += range(start, start + length)
+        slots.setdefault(row, []).append(slot)
+    rowptr = csr.rowptr.tolist()
+    assert entries == {row: list(range(rowptr[row], rowptr[row + 1])) for row in slots}
+    cut = {row: found for row, found in slots.items() if found != [-1]}
+    assert {row: list(range(first, first + count)) for first, count, row, _ in hubs} == cut
+    whole = [length for _, length, _, _ in items[sum(map(len, cut.values())) :]]
+    assert whole == sorted((degree for degree in degrees if degree <= limit), reverse=True)
+
+
+def test_it_is_built_without_reading_a_tensor():
+    plan = schedule.schedule_for(with_degrees([3, 1000, 0], "meta"))
+    assert plan.items.is_meta and plan.max_hubs > 0
+
+
+def test_it_is_kept_for_each_hub_limit():
+    csr = with_degrees([3, 30])
+    plan = schedule.schedule_for(csr)
+    with tiles.use_table(tiles.changed(hub_limit=4)):
+        assert schedule.schedule_for(csr).max_items > plan.max_items
+    assert schedule.schedule_for(csr) is plan
+
+
+@pytest.mark.parametrize("degrees", [[2**33, 5], [2**23] * 9])
+def test_scratch_memory_is_bounded_on_huge_graphs(degrees):
+    plan = schedule.schedule_for(with_degrees(degrees))
+    assert plan.max_slots <= 2**17
+    assert plan.items[:, 1].clamp(min=0).sum() == sum(degrees)
