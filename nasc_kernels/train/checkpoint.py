@@ -21,8 +21,8 @@ _KEYS = ("dataset", "settings", "model", "arguments", "state_dict", "runs", "pro
 
 def check_writable(path: Path) -> None:
     """Fail now, and not after hours of training."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder: name a file")
+    if path.exists() and not path.is_file():  # Replacing a device or a pipe would destroy it.
+        raise InputError(f"{path} is not a regular file: name one")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()

@@ -7,6 +7,7 @@ import os
 import re
 import urllib.error
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -53,6 +54,10 @@ def _ogb(name: str, root: Path) -> Data:
         from ogb.nodeproppred import PygNodePropPredDataset
     except ImportError:
         raise InputError(f"{name} needs OGB's loader: run pip install ogb") from None
+    folder = root / name.replace("-", "_")
+    with suppress(OSError):  # OGB takes the empty folders of a failed download for an old release.
+        (folder / "raw").rmdir()
+        folder.rmdir()
     with allow_pyg_data():  # OGB reads its own cache with torch.load's defaults.
         dataset = PygNodePropPredDataset(name, str(root))
     stored, split = dataset[0], dataset.get_idx_split()
@@ -177,6 +182,8 @@ def _explain(name: str, root: Path, error: Exception) -> str:
             f"{name} is not under {root} and its download failed ({summary(error)}): "
             "check the network, or point --root at a folder that holds it"
         )
+    if isinstance(error, EOFError) and "reading a line" in str(error):
+        return f"the loader of {name} asks before it downloads: run the command once in a terminal"
     if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
         return (
             f"cannot keep {name} under {root} ({summary(error)}): "

@@ -1,4 +1,5 @@
 import errno
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -103,6 +104,14 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch):
     with pytest.raises(ValueError, match="No space left"):
         checkpoint.save(Path("model.pt"), {})
     assert [(path.name, path.read_bytes()) for path in Path().iterdir()] == [("model.pt", b"old")]
+
+
+def test_a_pipe_is_not_replaced_and_a_link_is_followed(train, refusal):
+    os.mkfifo("pipe")
+    assert "is not a regular file" in refusal("--json pipe")
+    Path("link.pt").symlink_to("model.pt")
+    train(f"{SHORT} --checkpoint link.pt")
+    assert Path("pipe").is_fifo() and Path("link.pt").is_symlink() and Path("model.pt").is_file()
 
 
 def test_other_files_are_refused():

@@ -115,7 +115,7 @@ def test_a_figure_is_given_only_for_the_papers_model_split_and_metric(flags, fig
         ("--lr 1e30", "lower --lr"),
         ("--device tpu", "cpu, cuda or cuda:N"),
         ("--device cuda:99", "use --device cpu"),
-        ("--json .", "is a folder"),
+        ("--json .", "is not a regular file"),
         ("--json a --checkpoint a", "the same file"),
         ("--resume", "add --checkpoint"),
         ("--resume --checkpoint absent.pt", "there is no checkpoint"),

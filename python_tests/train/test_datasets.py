@@ -1,10 +1,12 @@
 """The catalogue. Data that is not at hand is generated in the raw format of its real loader."""
 
 import errno
+import io
 import json
 import urllib.error
 import urllib.request
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -176,8 +178,17 @@ def test_a_failed_download_says_what_to_do(monkeypatch, name):
 
     monkeypatch.setattr(urllib.request, "urlopen", urlopen)
     monkeypatch.setattr(fs, "cp", copy)
-    with pytest.raises(ValueError, match=r"^[^\n]*download failed[^\n]*point --root[^\n]*$"):
-        load_named(name, "data")
+    for _ in range(2):  # The first try must leave nothing that confuses the second.
+        with pytest.raises(ValueError, match=r"^[^\n]*download failed[^\n]*point --root[^\n]*$"):
+            load_named(name, "data")
+
+
+def test_ogbs_question_without_a_terminal_gets_one_line(monkeypatch, refusal):
+    pytest.importorskip("ogb")
+    response = Mock(**{"info.return_value": {"Content-Length": 2**31}})
+    monkeypatch.setattr(urllib.request, "urlopen", lambda _: response)
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    assert "once in a terminal" in refusal("--dataset ogbn-products")
 
 
 def test_damaged_files_and_a_read_only_root_get_one_line(monkeypatch, refusal):
