@@ -1,9 +1,20 @@
 """Fused kernels behind PyTorch Geometric layers."""
 
-from nasc_kernels import nn, ops
+from nasc_kernels import models, nn, ops
 from nasc_kernels.backends import use_backend
+from nasc_kernels.comparison import compare
 from nasc_kernels.graph import Graph
 from nasc_kernels.nn.swap import fuse, unfuse
 from nasc_kernels.ops.records import record_calls
 
-__all__ = ["Graph", "fuse", "nn", "ops", "record_calls", "unfuse", "use_backend"]
+__all__ = [
+    "Graph",
+    "compare",
+    "fuse",
+    "models",
+    "nn",
+    "ops",
+    "record_calls",
+    "unfuse",
+    "use_backend",
+]

@@ -49,7 +49,9 @@ def _state(name: str) -> str:
     except ImportError as error:
         return f"unavailable: {error}"
     if name == "cpu":
-        return f"ready ({backend.INSTRUCTION_SET}, {'OpenMP' if backend.THREADED else 'one thread'})"
+        return (
+            f"ready ({backend.INSTRUCTION_SET}, {'OpenMP' if backend.THREADED else 'one thread'})"
+        )
     if name == "triton" and not torch.cuda.is_available():
         return "installed, but there is no GPU"
     return "ready"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -21,6 +22,7 @@ def peak_memory(call: Callable[[], object], device: torch.device | str) -> int:
         call()
         torch.cuda.synchronize(device)
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces itself on stderr.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     assert profile.kineto_results is not None

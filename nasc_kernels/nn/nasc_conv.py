@@ -120,6 +120,11 @@ class NASCConv(MessagePassing):
         norm = ("sym" if self.backbone == "gcn" else "mean") if self.normalize else None
         loops = COMPLETE if norm == "sym" else KEEP
         args = skip_args(x, links.edges, self._shares(), norm, loops, edge_weight, is_flipped(self))
+        if args.sym and args.num_targets > args.num_sources:
+            raise ValueError(
+                f"backbone='gcn' takes the targets to be the first sources, but there are "
+                f"{args.num_targets} targets and {args.num_sources} sources; use backbone='sage'"
+            )
 
         relu = type(self.act) is torch.nn.ReLU and not has_hooks(self.act)
         dropout = self.dropout if self.training else 0.0
@@ -197,7 +202,9 @@ class NASCConv(MessagePassing):
         # propagate_type: (x: Tensor, edge_weight: OptTensor)
         h = self.propagate(edge_index, x=padded, edge_weight=edge_weight)[..., : x_dst.size(-2), :]
 
-        y = torch.nn.functional.dropout(self._transform(h, x_dst, True), self.dropout, self.training)
+        y = torch.nn.functional.dropout(
+            self._transform(h, x_dst, True), self.dropout, self.training
+        )
         if self.skip == "none":
             return y
         if self.lin_gate is None:

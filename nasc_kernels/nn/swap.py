@@ -41,13 +41,12 @@ def unfuse(model: Model) -> Model:
     return _swap(model, STOCK_TWIN)
 
 
-def retype(layer: pyg.MessagePassing, cls: type) -> None:
+def _retype(layer: pyg.MessagePassing, cls: type) -> None:
     layer.__class__ = layer.inspector._cls = cls
     # PyG generates a class's `propagate` when the first instance is built, and none may have been.
     layer._set_jittable_templates()
-    if "propagate" in vars(layer) and not layer.explain and layer.decomposed_layers == 1:
-        if layer.propagate.__module__.endswith("_propagate"):  # Left by an explainer.
-            del layer.propagate
+    if "propagate" in vars(layer) and layer.propagate.__module__.endswith("_propagate"):
+        del layer.propagate  # An explainer left the old class's behind.
 
 
 def _swap(model: Model, twins: dict[type, type]) -> Model:
@@ -55,7 +54,7 @@ def _swap(model: Model, twins: dict[type, type]) -> Model:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for name, layer in model.named_modules():
         if type(layer) in twins:
-            retype(layer, twins[type(layer)])
+            _retype(layer, twins[type(layer)])
         elif parametrize.type_before_parametrizations(layer) in twins:
             warnings.warn(
                 f"the layer {name or type(layer).__name__!r} is parametrized and stays as it is; "

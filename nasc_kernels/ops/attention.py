@@ -74,7 +74,15 @@ def gat_aggregate(
     `gatv2_aggregate`.
     """
     return attend(
-        x_src, score_src, score_dst, None, edge_index, negative_slope, dropout, self_loops, bias=bias
+        x_src,
+        score_src,
+        score_dst,
+        None,
+        edge_index,
+        negative_slope,
+        dropout,
+        self_loops,
+        bias=bias,
     )[0]
 
 
@@ -202,7 +210,10 @@ def _forward(backend: Backend, a: _Args) -> Tensors:
 
 def _fake(a: _Args) -> Tensors:
     _, heads, width = a.x_src.shape
-    wide, num_ids = wide_dtype(a.x_src.dtype), _num_ids(a.edges, a.loops, a.num_sources, a.num_targets)
+    wide, num_ids = (
+        wide_dtype(a.x_src.dtype),
+        _num_ids(a.edges, a.loops, a.num_sources, a.num_targets),
+    )
     return (
         a.x_src.new_empty(a.num_targets, heads, width, dtype=a.out_dtype),
         a.x_src.new_empty(num_ids, heads, dtype=wide) if a.with_weights else None,

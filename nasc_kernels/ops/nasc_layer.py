@@ -46,7 +46,9 @@ def nasc_layer(
 ) -> Tensor:
     """Run the layer. With a skip term the weights must be square."""
     x, width = args.x, args.x.size(1)
-    checks.check_beside("lin.weight", weight, x, (width if _has_skip(args) else None, width), (x.dtype,))
+    checks.check_beside(
+        "lin.weight", weight, x, (width if _has_skip(args) else None, width), (x.dtype,)
+    )
     if root_weight is not None:
         checks.check_beside("lin_root.weight", root_weight, x, weight.shape, (x.dtype,))
     if bias is not None:

@@ -1,0 +1,132 @@
+// The kernels' arguments. nasc_kernels/backends/interface.py says what each one means.
+// This header is shared by every instruction set, so it holds no code.
+#pragma once
+
+#include <cstdint>
+
+namespace nasc {
+
+using Index = std::int64_t;
+
+enum class Dtype : int { f32, f64, bf16, f16 };
+
+// A contiguous tensor; `data` is null for an absent one.
+struct Array {
+  void* data;
+  Dtype dtype;
+  Index size;
+};
+
+struct Csr {
+  const Index* rowptr;
+  const std::int32_t* col;
+  const Index* ids;
+  Index rows;
+};
+
+struct Dropout {
+  bool on;
+  std::uint64_t seed;
+  std::uint32_t threshold;
+  double scale;
+};
+
+struct Mix {
+  Array x, h, logits;
+  bool by_channel;
+  double a, b;
+};
+
+struct PropagateArgs {
+  Csr csr;
+  Array values, x;
+  Index width;
+  double scale;
+  Array bias, addend;
+  double addend_scale;
+  Array out;
+};
+
+struct PropagateMixArgs {
+  Csr csr;
+  Array values, x;
+  Index width;
+  Array x_dst, gate;
+  double a, b;
+  Array h, skip, logits;
+};
+
+struct EdgeDotArgs {
+  Csr csr;
+  Array by_row, by_col;
+  Index width;
+  Array out;
+};
+
+struct EpilogueArgs {
+  Array y;
+  Index width;
+  Array bias;
+  bool relu;
+  Dropout dropout;
+  Mix mix;
+  Array out, bits;
+};
+
+struct EpilogueBackwardArgs {
+  Array grad_out;
+  Index width;
+  Array bits;
+  double scale;
+  Array grad_y;
+};
+
+struct GateBackwardArgs {
+  Array grad_skip;
+  Index width;
+  Array grad_h;
+  Mix mix;
+  Array gate, to_h, to_x, third;
+};
+
+struct Attention {
+  Array x_src, key_src, key_dst, att, edge_attr, edge_proj;
+  Index heads, channels;
+  double slope;
+  Dropout dropout;
+};
+
+struct AttentionArgs {
+  Csr csr;
+  Attention in;
+  Array bias, addend, out, stats, weights;
+};
+
+struct AttentionBackwardArgs {
+  Csr by_target, by_source;
+  Attention in;
+  Array stats, grad_out, grad_weights;
+  Array records;  // Scratch [targets, heads, 4]: what the pass by source needs of a target.
+  Array grad_x, grad_key_src, grad_key_dst, grad_edge;
+  // Sums over nodes, with rows as wide as x_src. The first is att's gradient without the edges'
+  // term. The others are `sum ds slope e[k]` for each column k of a projected `edge_attr`, or the
+  // edges' term of att's gradient for an unprojected one.
+  Array sums;
+};
+
+#define NASC_DECLARE_KERNELS(isa)                                     \
+  namespace isa {                                                     \
+  void propagate(const PropagateArgs&, int threads);                  \
+  void propagate_mix(const PropagateMixArgs&, int threads);           \
+  void edge_dot(const EdgeDotArgs&, int threads);                     \
+  void epilogue(const EpilogueArgs&, int threads);                    \
+  void epilogue_backward(const EpilogueBackwardArgs&, int threads);   \
+  void gate_backward(const GateBackwardArgs&, int threads);           \
+  void attention(const AttentionArgs&, int threads);                  \
+  void attention_backward(const AttentionBackwardArgs&, int threads); \
+  }
+
+NASC_DECLARE_KERNELS(baseline)
+NASC_DECLARE_KERNELS(avx2)
+
+}  // namespace nasc

@@ -1,0 +1,235 @@
+// Vectors as wide as the hardware's. Every file in this folder is compiled once an instruction
+// set, into the namespace NASC_ISA. None may use inline code from outside that namespace, the
+// standard library's included: the linker could hand its AVX2 copy to the baseline.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "../kernels.h"
+
+#define NASC_INLINE inline __attribute__((always_inline))
+#define NASC_UNROLL _Pragma("GCC unroll 16")
+#ifdef __clang__
+#define NASC_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define NASC_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype((a) < (b)){__VA_ARGS__})
+#endif
+
+namespace nasc::NASC_ISA {
+
+#ifdef __AVX2__
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class E, int N>
+struct Lanes {
+  typedef E Type __attribute__((vector_size(N * sizeof(E))));
+};
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+// As many lanes of E as a vector of T has.
+template <class T, class E = T>
+using Vec = typename Lanes<E, kLanes<T>>::Type;
+template <class T>
+using Mask = decltype(Vec<T>{} < Vec<T>{});
+
+template <class T>
+NASC_INLINE T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+NASC_INLINE T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+constexpr Index padded(Index count) {
+  return (count + kLanes<T> - 1) / kLanes<T> * kLanes<T>;
+}
+
+template <class T>
+NASC_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
+
+// Unaligned, and typed so that the compiler knows a store cannot change a pointer or a size.
+template <class E, int N>
+struct Unaligned {
+  typedef E Type __attribute__((vector_size(N * sizeof(E)), aligned(sizeof(E))));
+};
+
+template <class T>
+using AnyAddress = typename Unaligned<T, kLanes<T>>::Type;
+
+NASC_INLINE Vec<float> load(const float* from) { return *(const AnyAddress<float>*)from; }
+NASC_INLINE Vec<double> load(const double* from) { return *(const AnyAddress<double>*)from; }
+NASC_INLINE void store(float* to, Vec<float> value) { *(AnyAddress<float>*)to = value; }
+NASC_INLINE void store(double* to, Vec<double> value) { *(AnyAddress<double>*)to = value; }
+
+// a b + c. The build turns contraction off, so each pass rounds a score the same way.
+template <class V>
+NASC_INLINE V fma(V a, V b, V c) {
+  if constexpr (sizeof(a[0]) == sizeof(float)) {
+#if defined(__AVX2__)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+    return vfmaq_f32(c, a, b);
+#endif
+  }
+  return a * b + c;
+}
+
+template <class V, class M>
+NASC_INLINE V where(M mask, V value) {
+  return V(mask & M(value));
+}
+
+// `if_set` in the lanes where `sign` has its sign bit set.
+template <class V>
+NASC_INLINE V by_sign(V sign, V if_set, V if_clear) {
+#ifdef __AVX2__
+  if constexpr (sizeof(sign[0]) == sizeof(float)) return _mm256_blendv_ps(if_clear, if_set, sign);
+#endif
+  return decltype(sign < sign)(sign) < 0 ? if_set : if_clear;
+}
+
+// Lane i of the mask as bit i.
+template <class T>
+NASC_INLINE unsigned to_bits(Mask<T> mask) {
+#ifdef __AVX2__
+  if constexpr (sizeof(T) == sizeof(float)) return _mm256_movemask_ps(__m256(mask));
+#endif
+  unsigned bits = 0;
+  for (int i = 0; i < kLanes<T>; ++i) bits |= mask[i] & (1 << i);
+  return bits;
+}
+
+template <class T>
+NASC_INLINE Mask<T> from_bits(unsigned bits) {
+  Mask<T> lane_bit{};
+  NASC_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) lane_bit[i] = 1 << i;
+  return (lane_bit & static_cast<int>(bits)) == lane_bit;
+}
+
+template <class T>
+NASC_INLINE Mask<T> first_lanes(int count) {
+  return from_bits<T>((1u << count) - 1);
+}
+
+// Combines all lanes, and leaves the result in every lane.
+template <class V, class Op>
+NASC_INLINE V across(V v, Op op) {
+  constexpr int lanes = sizeof(V) / sizeof(v[0]);
+  if constexpr (lanes == 8) {
+    v = op(v, NASC_SHUFFLE(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
+    v = op(v, NASC_SHUFFLE(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
+    return op(v, NASC_SHUFFLE(v, v, 1, 0, 3, 2, 5, 4, 7, 6));
+  } else if constexpr (lanes == 4) {
+    v = op(v, NASC_SHUFFLE(v, v, 2, 3, 0, 1));
+    return op(v, NASC_SHUFFLE(v, v, 1, 0, 3, 2));
+  } else {
+    return op(v, NASC_SHUFFLE(v, v, 1, 0));
+  }
+}
+
+template <class V>
+NASC_INLINE V lane_sum(V v) {
+  return across(v, [](V a, V b) { return a + b; });
+}
+
+template <class V>
+NASC_INLINE V lane_max(V v) {
+  return across(v, [](V a, V b) { return a < b ? b : a; });
+}
+
+template <class V>
+NASC_INLINE V pair_sums(V a, V b) {
+  constexpr int lanes = sizeof(V) / sizeof(a[0]);
+  if constexpr (lanes == 8) {
+    return NASC_SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
+           NASC_SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+  } else if constexpr (lanes == 4) {
+    return NASC_SHUFFLE(a, b, 0, 2, 4, 6) + NASC_SHUFFLE(a, b, 1, 3, 5, 7);
+  } else {
+    return NASC_SHUFFLE(a, b, 0, 2) + NASC_SHUFFLE(a, b, 1, 3);
+  }
+}
+
+// Lane i < N of the result is the sum of v[i]'s lanes, added in one order whatever i and N are.
+template <int N, class V>
+NASC_INLINE V sum_each(const V* v) {
+  constexpr int lanes = sizeof(V) / sizeof(v[0][0]);
+  auto pair = [v](int i) { return i < N ? pair_sums(v[i], v[i + 1 < N ? i + 1 : i]) : V{}; };
+  if constexpr (lanes == 2) {
+    return pair(0);
+  } else if constexpr (lanes == 4) {
+    return pair_sums(pair(0), pair(2));
+  } else {
+    const V low = pair_sums(pair(0), pair(2)), high = N > 4 ? pair_sums(pair(4), pair(6)) : V{};
+    return NASC_SHUFFLE(low, high, 0, 1, 2, 3, 8, 9, 10, 11) +
+           NASC_SHUFFLE(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
+  }
+}
+
+// Lane i of a, b and c from the first three of the four numbers at `from[i] + offset`.
+template <class T>
+NASC_INLINE void first_three(const T* const* from, Index offset, Vec<T>& a, Vec<T>& b, Vec<T>& c) {
+#ifdef __AVX2__
+  if constexpr (sizeof(T) == sizeof(float)) {
+    __m256 four[4];
+    NASC_UNROLL
+    for (int i = 0; i < 4; ++i)
+      four[i] = _mm256_loadu2_m128(from[i + 4] + offset, from[i] + offset);
+    const __m256 low = _mm256_unpacklo_ps(four[0], four[1]);
+    const __m256 high = _mm256_unpacklo_ps(four[2], four[3]);
+    a = _mm256_shuffle_ps(low, high, 0x44);
+    b = _mm256_shuffle_ps(low, high, 0xEE);
+    c = _mm256_shuffle_ps(_mm256_unpackhi_ps(four[0], four[1]),
+                          _mm256_unpackhi_ps(four[2], four[3]), 0x44);
+    return;
+  }
+#endif
+  for (int i = 0; i < kLanes<T>; ++i) {
+    a[i] = from[i][offset], b[i] = from[i][offset + 1], c[i] = from[i][offset + 2];
+  }
+}
+
+// exp(x) for x <= 0 or NaN. Results that would be subnormal are zero.
+NASC_INLINE Vec<float> exp_of_negative(Vec<float> x) {
+  using Bits = Vec<float, std::uint32_t>;
+  const Vec<float> rounder = splat(12582912.0f);  // 1.5 * 2^23: adding it rounds to an integer.
+  const Vec<float> shifted = fma(x, splat(1.44269504f), rounder), n = shifted - rounder;
+  const Vec<float> r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+  Vec<float> series = splat(1.0f / 5040);
+  constexpr float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  NASC_UNROLL
+  for (float term : terms) series = fma(series, r, splat(term));
+  const Vec<float> power = Vec<float>((Bits(shifted) << 23) + 0x3F800000u);
+  return where(~(x < -87.0f), series * power);
+}
+
+NASC_INLINE Vec<double> exp_of_negative(Vec<double> x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_exp(x[i]);
+  return x;
+}
+
+// sigmoid(x) and sigmoid(-x), each accurate where it is small.
+template <class V>
+NASC_INLINE void sigmoids(V x, V& of_x, V& of_minus_x) {
+  const V small = exp_of_negative(by_sign(x, x, -x)), high = 1 / (1 + small), low = small * high;
+  of_x = by_sign(x, low, high);
+  of_minus_x = by_sign(x, high, low);
+}
+
+}  // namespace nasc::NASC_ISA

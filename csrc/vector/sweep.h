@@ -1,0 +1,118 @@
+// Runs a kernel over rows on all threads. Each thread has its own Kernel, built from the
+// arguments. Sums over nodes are kept a task and added in task order, and a hub's pieces are
+// merged in order, so results do not depend on the threads.
+#pragma once
+
+#include "rows.h"
+
+namespace nasc::NASC_ISA {
+
+template <class Kernel, class Args, class Work>
+void share_out(const Args& args, Index count, int threads, Work work) {
+  if (count == 0) return;
+  Index next = 0;
+  auto body = [&] {
+    Kernel kernel(args);
+    for (Index i; (i = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < count;) work(kernel, i);
+  };
+  run_team(count > 1 ? threads : 1, [](void* f) { (*static_cast<decltype(body)*>(f))(); }, &body);
+}
+
+// One set of padded rows a task, whose total is added to `out`.
+template <class T>
+class TaskSums {
+ public:
+  TaskSums(Index tasks, const Array& out, Layout<T> layout)
+      : tasks_(tasks),
+        out_(out),
+        layout_(layout),
+        size_(out.size / (layout.heads * layout.channels) * layout.size),
+        sums_(tasks * size_) {}
+
+  T* of(Index task) const { return sums_.get() + task * size_; }
+
+  void finish() const {
+    if (size_ == 0) return;
+    const Scratch<double> total(size_);
+    for (Index task = 0; task < tasks_; ++task) {
+      for (Index c = 0; c < size_; ++c) total.get()[c] += of(task)[c];
+    }
+    T* to = static_cast<T*>(out_.data);
+    for (Index head = 0; head < size_; head += layout_.head) {
+      for (Index c = 0; c < layout_.channels; ++c) *to++ += static_cast<T>(total.get()[head + c]);
+    }
+  }
+
+ private:
+  const Index tasks_;
+  const Array out_;
+  const Layout<T> layout_;
+  const Index size_;
+  const Scratch<T> sums_;
+};
+
+// For a Kernel with `row(index, sums)`.
+template <class T, class Kernel, class Args>
+void sweep_dense(const Args& args, Index rows, Layout<T> layout, int threads, Array total = {}) {
+  const Schedule schedule(nullptr, rows, layout.size);
+  const TaskSums<T> sums(schedule.num_tasks, total, layout);
+  share_out<Kernel>(args, schedule.num_tasks, threads, [&](Kernel& kernel, Index t) {
+    const Task task = schedule.tasks[t];
+    for (Index row = task.begin; row < task.end; ++row) kernel.row(row, sums.of(t));
+  });
+  sums.finish();
+}
+
+// For a Kernel that reduces a row's entries to `state_size(args)` numbers:
+//   gather(row, begin, end, state)   sets the state from a run of entries, which may be empty
+//   merge(state, other)              adds a later run's state
+//   finish(row, state, sums)         writes the row's results
+template <class T, class Kernel, class Args>
+void sweep_sparse(const Args& args, const Csr& csr, Layout<T> layout, int threads,
+                  Array total = {}) {
+  const Schedule schedule(csr.rowptr, csr.rows, layout.size);
+  const Index size = Kernel::state_size(args);
+  const Scratch<T> partial(schedule.num_pieces * size);
+  share_out<Kernel>(args, schedule.num_pieces, threads, [&](Kernel& kernel, Index p) {
+    const Piece piece = schedule.pieces[p];
+    kernel.gather(piece.row, piece.begin, piece.end, partial.get() + p * size);
+  });
+
+  struct WithState : Kernel {
+    explicit WithState(const Args& args) : Kernel(args), state(Kernel::state_size(args)) {}
+    const Scratch<T> state;
+  };
+  const TaskSums<T> sums(schedule.num_tasks, total, layout);
+  share_out<WithState>(args, schedule.num_tasks, threads, [&](WithState& kernel, Index t) {
+    const Task task = schedule.tasks[t];
+    T* piece = partial.get() + task.first_piece * size;
+    for (Index row = task.begin; row < task.end; ++row) {
+      const Index begin = csr.rowptr[row], end = csr.rowptr[row + 1];
+      T* state = kernel.state.get();
+      if (end - begin <= kHubEntries) {
+        kernel.gather(row, begin, end, state);
+      } else {
+        state = piece;
+        piece += size;
+        for (Index at = begin + kHubEntries; at < end; at += kHubEntries, piece += size) {
+          kernel.merge(state, piece);
+        }
+      }
+      kernel.finish(row, state, sums.of(t));
+    }
+  });
+  sums.finish();
+}
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Calls `use` with a zero of the accumulation type that goes with these features.
+template <class Use>
+void with_wide(const Array& features, Use use) {
+  features.dtype == Dtype::f64 ? use(0.0) : use(0.0f);
+}
+
+}  // namespace nasc::NASC_ISA

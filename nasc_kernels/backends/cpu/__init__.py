@@ -1,0 +1,25 @@
+"""Thin calls into the C++ kernels of csrc/."""
+
+from nasc_kernels.backends.cpu.attention import attention, attention_backward
+from nasc_kernels.backends.cpu.csr import build_csr, edge_values, same_contents
+from nasc_kernels.backends.cpu.epilogue import epilogue, epilogue_backward, gate_backward
+from nasc_kernels.backends.cpu.extension import INSTRUCTION_SET, THREADED
+from nasc_kernels.backends.cpu.propagate import edge_dot, propagate, propagate_mix
+
+NAME = "cpu"
+
+__all__ = [
+    "INSTRUCTION_SET",
+    "THREADED",
+    "attention",
+    "attention_backward",
+    "build_csr",
+    "edge_dot",
+    "edge_values",
+    "epilogue",
+    "epilogue_backward",
+    "gate_backward",
+    "propagate",
+    "propagate_mix",
+    "same_contents",
+]
