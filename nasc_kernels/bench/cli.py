@@ -40,11 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.freeze()  # A collection inside a timed step would otherwise walk all of torch.
     try:
         _check_outputs(args)
-        command = import_module(f"nasc_kernels.bench.{args.command}")
-        rows = attempt(lambda: command.run(args), ours=True)
-        if isinstance(rows, Failure):
-            raise BenchmarkError(f"{rows.reason} while making the inputs; choose a smaller graph")
-        _publish(_result(args, words, rows), args)
+        _run(args, words)
     except (BenchmarkError, OSError) as error:
         print(f"nasc-bench: error: {error}", file=sys.stderr)
         return 1
@@ -53,6 +49,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         gc.unfreeze()
     return 0
+
+
+def _run(args: argparse.Namespace, words: list[str]) -> None:
+    """A run that stops early prints what it has, and leaves earlier result files as they are."""
+    command = import_module(f"nasc_kernels.bench.{args.command}")
+    rows: list[report.Row] = []
+    try:
+        if isinstance(attempt(lambda: rows.extend(command.run(args)), ours=True), Failure):
+            raise BenchmarkError("out of memory while making the inputs: choose a smaller graph")
+    finally:
+        result = _result(args, words, rows)
+        if rows:
+            tables = [table.text() for table in results.tables(result)]
+            text, encoding = "\n\n".join([report.conditions(result), *tables]), sys.stdout.encoding
+            print(text.encode(encoding or "utf-8", "replace").decode(encoding or "utf-8"))
+    if args.json:
+        report.save(result, args.json)
+    for path in plot.draw(result, args.plot) if args.plot else ():
+        print(f"Wrote {path}")
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
@@ -89,17 +104,6 @@ def _result(args: argparse.Namespace, words: list[str], rows: list[report.Row]) 
     }
 
 
-def _publish(result: report.Row, args: argparse.Namespace) -> None:
-    text = "\n\n".join([report.conditions(result), *(t.text() for t in results.tables(result))])
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding))
-    if args.json:
-        report.save(result, args.json)
-    if args.plot:
-        for path in plot.draw(result, args.plot):
-            print(f"Wrote {path}")
-
-
 def _parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="nasc-bench",
@@ -119,7 +123,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         add("--quick", action="store_true", help="small graphs and no compiled contenders")
         add("--json", type=Path, metavar="FILE", help="save every figure, with the versions")
         if name != "overhead":
-            add("--budget", type=_positive(float), metavar="S", help="seconds for each timing")
+            add("--budget", type=_positive(float), metavar="S", help="seconds a contender (0.5)")
         if name in ("layers", "scaling"):
             add("--layers", nargs="+", type=_layer, metavar="NAME", help=", ".join(LAYERS))
         return add
@@ -141,7 +145,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         parser.exit()
     args = parser.parse_args(words if words and words[0][:1] != "-" else ["layers", *words])
     args.dtype = getattr(torch, args.dtype)
-    args.budget = args.budget or (0.1 if args.quick else 1.0)
+    args.budget = args.budget or (0.1 if args.quick else 0.5)
     return args
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 import nasc_kernels as nk
-from nasc_kernels.bench.timing import Failure, attempt, interleave
+from nasc_kernels.bench.timing import Failure, attempt, interleave, timed
+from nasc_kernels.measure import peak_memory
 
 # Largest relative error, by norm, of (outputs, gradients) against fp32. Gradients get more room
 # since a ReLU whose input rounds to the other side of zero changes a whole term of them.
@@ -18,6 +19,8 @@ TOLERANCES = {
     torch.float16: (5e-3, 5e-2),
     torch.bfloat16: (3e-2, 1.5e-1),
 }
+
+_LONG_STEP = 0.5  # seconds, beside which the memory profiler's own cost is nothing
 
 
 class BenchmarkError(Exception):
@@ -30,11 +33,15 @@ class Entry:
 
     Attributes:
         step: What is timed; None once the contender has dropped out.
+        group: Baselines that compute the same thing share one.
+        earlier: Times that count in the race although they were taken before it.
         record: Its row of the JSON, which holds "failure" if it has.
     """
 
     ours: bool
     step: Callable[[], Any] | None = None
+    group: str | None = None
+    earlier: list[float] = field(default_factory=list)
     record: dict[str, Any] = field(default_factory=dict)
 
     def run(self, action: Callable[[], Any] | None) -> Any:
@@ -46,6 +53,14 @@ class Entry:
             self.drop(outcome)
             return None
         return outcome
+
+    def weigh(self, step: Callable[[], Any], device: torch.device) -> None:
+        """Record a step's peak memory. A long step's time is kept too, to spare a call."""
+        times = []
+        peak = self.run(lambda: peak_memory(lambda: times.append(timed(step, device)[1]), device))
+        if peak is not None:
+            self.record["peak_bytes"] = peak
+            self.earlier = times if times[0] > _LONG_STEP else []
 
     def drop(self, failure: Failure) -> None:
         self.step = None
@@ -85,7 +100,10 @@ def race(entries: Mapping[Any, Entry], device: torch.device, budget: float, leas
     steps: dict[Hashable, Callable[[], Any]] = {
         key: entry.step for key, entry in entries.items() if entry.step is not None
     }
-    for key, outcome in interleave(steps, device, budget, least).items():
+    groups = {entry.group for entry in entries.values()} - {None}
+    rivals = [[key for key in steps if entries[key].group == group] for group in groups]
+    earlier = {key: entry.earlier for key, entry in entries.items()}
+    for key, outcome in interleave(steps, device, budget, least, rivals, earlier).items():
         if isinstance(outcome, Failure):
             entries[key].drop(outcome)
         else:

@@ -1,7 +1,7 @@
 """`nasc-bench layers`: each fused layer beside the unfused contenders, forward plus backward."""
 
 from argparse import Namespace
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,14 +10,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from nasc_kernels.bench import cases
-from nasc_kernels.bench.cases import FUSED, NASC, RESIDUAL, Case, Shape, make_case
+from nasc_kernels.bench.cases import FUSED, NASC, RESIDUAL, Case, Forward, Shape, make_case
 from nasc_kernels.bench.contest import Entry, compare, on_kernels, race
 from nasc_kernels.bench.floor import measure_floor
 from nasc_kernels.bench.graphs import Workload
 from nasc_kernels.bench.report import Row
 from nasc_kernels.bench.sources import find_graph
 from nasc_kernels.bench.timing import Failure, attempt, timed
-from nasc_kernels.measure import peak_memory, saved_bytes
+from nasc_kernels.measure import saved_bytes
 from nasc_kernels.ops import cache
 
 # For `--plot`: rising size at one degree, then rising degree at one size.
@@ -25,7 +25,7 @@ SWEEP = ("1000x16", "8000x16", "64000x16", "8000x4", "8000x64", "8000x128")
 _QUICK_SWEEP = ("500x8", "2000x8", "2000x32")
 
 
-def run(args: Namespace) -> list[Row]:
+def run(args: Namespace) -> Iterator[Row]:
     sweep = args.plot is not None and not args.dataset
     names: Sequence[str]
     if sweep:
@@ -42,12 +42,11 @@ def run(args: Namespace) -> list[Row]:
         contenders = (FUSED, *(cases.BASELINES[name] for name in args.against))
     shape = Shape(args.device, args.dtype)
 
-    rows = []
     with tqdm([(graph, group) for graph in graphs for group in groups], leave=False) as progress:
         for graph, group in progress:
             progress.set_description(f"{graph.name}, {group[0]}")
-            rows += measure(group, graph, shape, contenders, args.budget, progress.set_postfix_str)
-    return rows
+            show = progress.set_postfix_str
+            yield from measure(group, graph, shape, contenders, args.budget, show)
 
 
 def measure(
@@ -71,7 +70,9 @@ def measure(
         entered = enter(case, contenders, show)
         show("memory")
         for name, entry in entered.items():
-            entry.record.update(entry.run(partial(_weigh, case, name)) or {})
+            if entry.step is not None:
+                _weigh(case, case.prepared[name], entry)
+            entry.group = None if entry.ours else layer
             entries[layer, name] = entry
         row["contenders"] = {name: entry.record for name, entry in entered.items()}
         row["floor"] = floor_of(case)
@@ -151,8 +152,8 @@ def _in_full_precision(case: Case) -> tuple[Tensor, ...] | None:
     return None if isinstance(outcome, Failure) else outcome
 
 
-def _weigh(case: Case, name: str) -> Row:
-    forward = case.prepared[name]
-    saved = saved_bytes(partial(forward, case.x))
-    peak = peak_memory(partial(case.step, forward), case.shape.device)
-    return {"peak_bytes": peak, "saved_bytes": saved, "saved_tensors": saved / case.x.nbytes}
+def _weigh(case: Case, forward: Forward, entry: Entry) -> None:
+    saved = entry.run(partial(saved_bytes, partial(forward, case.x)))
+    if saved is not None:
+        entry.record.update(saved_bytes=saved, saved_tensors=saved / case.x.nbytes)
+        entry.weigh(partial(case.step, forward), case.shape.device)

@@ -2,7 +2,7 @@
 
 import copy
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,9 +29,9 @@ _STAND_IN = "cora-like"
 _QUICK_DEPTH = 8
 
 
-def run(args: Namespace) -> list[Row]:
+def run(args: Namespace) -> Iterator[Row]:
     inputs = [_load(name, args.root) for name in args.dataset or [_STAND_IN]]
-    return [_measure(args, *each) for each in tqdm(inputs, "data sets", leave=False)]
+    return (_measure(args, *each) for each in tqdm(inputs, "data sets", leave=False))
 
 
 def _load(name: str, root: Path) -> tuple[Workload, str, Tensor, Tensor]:
@@ -81,7 +81,7 @@ def _measure(args: Namespace, graph: Workload, preset: str, x: Tensor, labels: T
             for (name, kind), entry in entries.items():
                 entry.run(entry.step)
                 described[name].setdefault(phase, {})[kind] = entry.record
-            race(entries, args.device, args.budget / 2)
+            race(entries, args.device, args.budget)
     return {"graph": graph.describe(), "preset": preset, "models": described}
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,6 @@ from nasc_kernels.bench.sources import find_graph
 from nasc_kernels.bench.timing import summarise, timed
 from nasc_kernels.bench.training import results, still_adam, train
 from nasc_kernels.graph import Graph
-from nasc_kernels.measure import peak_memory
 from nasc_kernels.models import NASC
 from nasc_kernels.train.sampler import NeighborSampler
 
@@ -37,7 +36,7 @@ Batch = tuple[Tensor, list[Graph], Tensor]  # The sources' features, the blocks,
 _CHECKED_SEEDS = 64
 
 
-def run(args: Namespace) -> list[Row]:
+def run(args: Namespace) -> Iterator[Row]:
     scale = args.scale or (1.0 if args.dataset else 0.002 if args.quick else 0.05)
     graph = find_graph(args.dataset or "products-like", args.root, scale)
     described, nodes = graph.describe(), graph.num_nodes
@@ -58,13 +57,11 @@ def run(args: Namespace) -> list[Row]:
     }
     batch = sample(_CHECKED_SEEDS)
     errors = {name: _check(name, model.to(features), batch) for name, model in models.items()}
-    rows = []
     for size in args.batch_sizes or ((64, 16) if args.quick else (4096, 1024)):
         row = _measure(models, partial(sample, size), args)
         for name, records in row["variants"].items():
-            records[FUSED].update(errors[name])
-        rows.append({"graph": described, "batch_size": min(size, nodes), **row})
-    return rows
+            records[FUSED].update({} if "failure" in records[FUSED] else errors[name])
+        yield {"graph": described, "batch_size": min(size, nodes), **row}
 
 
 def _forward(kind: str, model: NASC, batch: Batch) -> Callable[[], Tensor]:
@@ -78,7 +75,7 @@ def _forward(kind: str, model: NASC, batch: Batch) -> Callable[[], Tensor]:
         x = torch.addmm(model.lin_in.bias, features, model.lin_in.weight).relu_()
         for conv, block, edge_index in zip(model.convs, blocks, edges, strict=True):
             weight = unfused.normalised(edge_index, block.num_targets, "mean")[1].to(x.dtype)
-            product = unfused.csr_product(edge_index, weight, len(x), block.num_targets)
+            product = unfused.csr_product(edge_index, weight, len(x), block.num_targets, True)
             x = nasc_tail(conv, x[: block.num_targets], product(x))
         return model.lin_out(x)
 
@@ -105,16 +102,17 @@ def _measure(models: dict[str, NASC], sample: Callable[[], Batch], args: Namespa
         step = partial(train, optimizers[name], _forward(kind, models[name], batch), batch[2])
         return partial(on_kernels, name, step) if kind == FUSED else step
 
-    batch = sample()
+    batch, seconds = timed(sample, args.device)
     shapes = [[block.num_sources, block.num_targets, block.num_edges] for block in batch[1]]
     for key, entry in tqdm(entries.items(), "memory", leave=False):
-        if (
-            peak := entry.run(partial(peak_memory, make_step(key, batch), args.device))
-        ) is not None:
-            entry.record.update(peak_bytes=peak, rounds=[])
+        entry.weigh(make_step(key, batch), args.device)
+    running = [entry for entry in entries.values() if "peak_bytes" in entry.record]
+    sampling = [seconds] if all(entry.earlier for entry in running) else []
+    for entry in running:
+        entry.record["rounds"] = entry.earlier[: len(sampling)]
 
-    sampling = []
-    for index in tqdm(range(args.rounds or (3 if args.quick else 5)), "rounds", leave=False):
+    rounds = args.rounds or (3 if args.quick else 5)
+    for index in tqdm(range(len(sampling), rounds), "rounds", leave=False):
         batch, seconds = timed(sample, args.device)
         sampling.append(seconds)
         for key in reversed(entries) if index % 2 else entries:  # Drift favours no one.

@@ -12,6 +12,11 @@ from nasc_kernels.bench.layer_tables import best_unfused
 from nasc_kernels.bench.report import Row, conditions, quotient
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#000000")
+_GREY, _LEFT = "#555555", 0.075
+_PICTURES = {
+    "speed.png": ("seconds", "Speed-up, forward plus backward", "times faster", "fastest"),
+    "memory.png": ("peak_bytes", "Peak memory saved in training", "times less memory", "leanest"),
+}
 
 
 def require_matplotlib() -> None:
@@ -21,24 +26,15 @@ def require_matplotlib() -> None:
 
 def draw(result: Row, folder: Path) -> list[Path]:
     """Write speed.png and memory.png."""
-    rows, paths = result["rows"], [folder / "speed.png", folder / "memory.png"]
-    pictures = (
-        (
-            "seconds",
-            "Speed-up of the fused layer, forward plus backward",
-            "times faster",
-            "fastest",
-        ),
-        ("peak_bytes", "Peak memory saved, forward plus backward", "times less memory", "leanest"),
-    )
-    for path, (key, title, unit, best) in zip(paths, pictures, strict=True):
+    rows = result["rows"]
+    generated = "Generated power-law graphs. " * all(row["graph"]["generated"] for row in rows)
+    caption = f"{generated}{rows[0]['channels']} channels. {conditions(result)}."
+    for name, (key, title, unit, best) in _PICTURES.items():
         figure = _figure(rows, key, unit, best)
-        figure.suptitle(title, x=0.07, ha="left", fontsize=14, fontweight="bold")
-        generated = "Generated power-law graphs. " * all(row["graph"]["generated"] for row in rows)
-        caption = f"{generated}{rows[0]['channels']} channels. {conditions(result)}."
-        figure.supxlabel(caption, x=0.07, ha="left", fontsize=9, color="#555555")
-        figure.savefig(path, dpi=130)
-    return paths
+        figure.text(_LEFT, 0.93, title, fontsize=15, fontweight="bold")
+        figure.text(_LEFT, 0.025, caption, fontsize=9, color=_GREY)
+        figure.savefig(folder / name, dpi=130)
+    return [folder / name for name in _PICTURES]
 
 
 def _degree(row: Row) -> int:
@@ -53,7 +49,8 @@ def _figure(rows: list[Row], key: str, unit: str, best: str) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    figure = Figure(figsize=(10, 4.4), layout="constrained")
+    figure = Figure(figsize=(10, 4.6))
+    figure.subplots_adjust(_LEFT, 0.18, 0.985, 0.81, wspace=0.06)
     left, right = figure.subplots(1, 2, sharey=True)
     colours = dict(zip(dict.fromkeys(row["layer"] for row in rows), _COLOURS, strict=False))
     _panel(left, rows, key, colours, _nodes, _degree, "nodes", "at mean degree {}")
@@ -61,10 +58,11 @@ def _figure(rows: list[Row], key: str, unit: str, best: str) -> Any:
     left.set_ylabel(unit)
     handles = [Line2D([], [], color=colour, lw=4, label=name) for name, colour in colours.items()]
     handles += [
-        Line2D([], [], color="#555555", marker="o", label=f"over the {best} unfused contender"),
-        Line2D([], [], color="#555555", ls=":", label="over PyG"),
+        Line2D([], [], color=_GREY, marker="o", label=f"over the {best} unfused contender"),
+        Line2D([], [], color=_GREY, ls=":", label="over stock PyG"),
     ]
-    right.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False)
+    place = {"loc": "center left", "bbox_to_anchor": (_LEFT - 0.012, 0.865)}
+    figure.legend(handles=handles, ncols=max(4, len(handles) // 2), frameon=False, **place)
     return figure
 
 
@@ -84,19 +82,30 @@ def _panel(
         rows = [row for row in rows if fixed(row) == common]
         label = f"{label}, {condition.format(common)}"
     rows = sorted(rows, key=varied)
+
+    def points(layer: str, rival: Callable[[Row], Row | None]) -> list[tuple[int, float]]:
+        own = (row for row in rows if row["layer"] == layer)
+        ratios = ((varied(r), quotient(rival(r), r["contenders"][FUSED], key)) for r in own)
+        return [(x, y) for x, y in ratios if y is not None]
+
+    over_best = {layer: points(layer, lambda row: best_unfused(row, key)[1]) for layer in colours}
+    every = [point for line in over_best.values() for point in line]
     for layer, colour in colours.items():
-        own = [row for row in rows if row["layer"] == layer]
-        over_best = [(row, best_unfused(row, key)[1]) for row in own]
-        over_pyg = [(row, row["contenders"].get(PYG)) for row in own]
-        for pairs, style in ((over_pyg, {"ls": ":"}), (over_best, {"marker": "o", "lw": 2.2})):
-            ratios = [
-                (varied(r), quotient(other, r["contenders"][FUSED], key)) for r, other in pairs
-            ]
-            points = [(x, y) for x, y in ratios if y is not None]
-            axes.plot([x for x, _ in points], [y for _, y in points], color=colour, **style)
-            for x, y in points if pairs is over_best else ():
-                place = {"xytext": (0, -14), "textcoords": "offset points", "ha": "center"}
-                axes.annotate(f"{y:.1f}×", (x, y), color=colour, fontweight="bold", **place)
+        over_pyg = points(layer, lambda row: row["contenders"].get(PYG))
+        axes.plot(*zip(*over_pyg, strict=True), color=colour, ls=":")
+        axes.plot(*zip(*over_best[layer], strict=True), color=colour, marker="o", lw=2.4)
+        for x, y in over_best[layer] if len(colours) <= 2 else ():  # More labels would collide.
+            on_top = y == max(other for at, other in every if at == x)
+            axes.annotate(
+                f"{y:.{int(y < 9.95)}f}×",
+                (x, y),
+                xytext=(0, 8 if on_top else -16),
+                textcoords="offset points",
+                ha="center",
+                color=colour,
+                fontweight="bold",
+                bbox={"boxstyle": "round,pad=0.1", "fc": "white", "ec": "none", "alpha": 0.85},
+            )
     axes.axhline(1, color="#999999", lw=1)
     axes.set(xscale="log", yscale="log", xlabel=label)
     axes.margins(x=0.1, y=0.1)

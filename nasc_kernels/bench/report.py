@@ -60,7 +60,8 @@ def load(path: Path) -> Row:
 def conditions(result: Row) -> str:
     """The hardware, dtype and versions of a run, in one line."""
     machine, versions = result["environment"], result["environment"]["versions"]
-    hardware = result["gpu"] or f"{machine['cpu']}, {machine['threads']} threads"
+    threads = "1 thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
+    hardware = result["gpu"] or f"{machine['cpu']}, {threads}"
     pages = "" if result["huge_pages"] or result["gpu"] else ", no huge pages"
     return (
         f"{hardware}{pages}, {result['dtype']}, "

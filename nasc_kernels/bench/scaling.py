@@ -24,12 +24,10 @@ _FAMILIES = ("GATv2Conv", NASC, "spmm")  # One layer for each family of kernels.
 _WIDTHS = (8, 47, 100, 256, 716)
 
 
-def run(args: Namespace) -> list[Row]:
-    rows = []
+def run(args: Namespace) -> Iterator[Row]:
     for part in args.parts or [part for part in PARTS if part != "capacity"]:
         for row in tqdm(PARTS[part](args, Shape(args.device, args.dtype)), part, leave=False):
-            rows.append({"part": part, **row})
-    return rows
+            yield {"part": part, **row}
 
 
 def _shapes(args: Namespace, usual: Shape) -> Iterator[Row]:
@@ -63,7 +61,7 @@ def _threads(args: Namespace, shape: Shape) -> Iterator[Row]:
         _check(layer, shape)
         step = enter(make_case(layer, graph, shape), [FUSED])[FUSED].step
         entries = {str(count): Entry(True, partial(on_threads, count, step)) for count in (1, 2)}
-        race(entries, shape.device, 2 * args.budget)
+        race(entries, shape.device, 4 * args.budget)
         yield {**describe(layer, graph, shape), "threads": _records(entries)}
 
 
@@ -89,7 +87,7 @@ def _first_seen(args: Namespace, shape: Shape) -> Iterator[Row]:
                 entries = enter(case, [FUSED, PYG])
                 if entries[FUSED].step is not None:
                     entries[FUSED].step = partial(unprepared, entries[FUSED].step)
-                race(entries, shape.device, args.budget / 2)
+                race(entries, shape.device, args.budget)
                 yield {**describe(layer, graph, shape), "contenders": _records(entries)}
 
 
@@ -137,7 +135,7 @@ def _alone(layer: str, graph: Workload, shape: Shape, budget: float) -> Row:
         case = make_case(layer, graph, shape)
         entry.step = partial(case.step, case.prepare(FUSED))
         on_kernels(layer, entry.step)
-        race({FUSED: entry}, shape.device, budget / 2, least=1)
+        race({FUSED: entry}, shape.device, budget, least=1)
         return floor_of(case)
 
     floor = entry.run(measure)

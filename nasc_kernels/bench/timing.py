@@ -1,9 +1,10 @@
 """Interleaved timing under a budget, and failures as words instead of crashes."""
 
 import gc
+import re
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ Value = TypeVar("Value")
 OUT_OF_MEMORY = "out of memory"
 
 _ROUNDS = 5
+_DGL_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: ")  # A clock time and a place in its source.
 _MEMORY_MESSAGES = ("can't allocate memory", "out of memory", "bad_alloc", "not enough memory")
 
 
@@ -46,7 +48,7 @@ def attempt(action: Callable[[], Value], *, ours: bool = False) -> Value | Failu
         elif "InvalidCxxCompiler" in message:
             failure = Failure("torch.compile found no C++ compiler")
         else:
-            first_line = message.partition("\n")[0][:100]
+            first_line = _DGL_PREFIX.sub("", message).partition("\n")[0][:120]
             failure = Failure(f"cannot run: {type(error).__name__}: {first_line}")
     gc.collect()  # The traceback's frames held the failed step's tensors.
     torch.cuda.empty_cache()
@@ -65,14 +67,20 @@ def timed(action: Callable[[], Value], device: torch.device) -> tuple[Value, flo
 
 
 def interleave(
-    steps: Mapping[Key, Callable[[], object]], device: torch.device, budget: float, least: int = 3
+    steps: Mapping[Key, Callable[[], object]],
+    device: torch.device,
+    budget: float,
+    least: int = 3,
+    rivals: Collection[Collection[Key]] = (),
+    earlier: Mapping[Key, list[float]] | None = None,
 ) -> dict[Key, dict[str, Any] | Failure]:
     """Time warmed-up steps in turns, giving each about `budget` seconds over five rounds.
 
-    A step that is too slow for that still gets `least` calls, or one if it is also over 1.5 times
-    as slow as the second fastest, so that it decides no headline ratio.
+    A step that is too slow for that still gets `least` calls. In a group of `rivals` only the
+    fastest decides a ratio, so one that takes 1.5 times as long as another may stop at one call.
+    `earlier` holds times that count as calls made already.
     """
-    samples: dict[Key, list[float]] = {key: [] for key in steps}
+    samples: dict[Key, list[float]] = {key: [*(earlier or {}).get(key, ())] for key in steps}
     failures: dict[Key, Failure] = {}
 
     def take_turn(key: Key, until: float) -> None:
@@ -88,8 +96,9 @@ def interleave(
         times = samples[key]
         if sum(times) < budget:
             return False
-        leaders = sorted(min(other) for other in samples.values() if other)[:2]
-        return len(times) >= least or min(times) > 1.5 * leaders[-1]
+        group = next((group for group in rivals if key in group), ())
+        others = [each for other in group if other not in failures for each in samples[other]]
+        return len(times) >= least or min(times) > 1.5 * min(others or times)
 
     for round_ in range(1, _ROUNDS + 1):
         for key in steps:

@@ -22,14 +22,17 @@ def normalised(edge_index: Tensor, num_targets: int, norm: str) -> tuple[Tensor,
     return edge_index, degree(edge_index[1], num_targets).reciprocal()[edge_index[1]]
 
 
-def csr_product(edge_index: Tensor, weight: Tensor, num_sources: int, num_targets: int) -> Product:
+def csr_product(
+    edge_index: Tensor, weight: Tensor, num_sources: int, num_targets: int, by_target: bool = False
+) -> Product:
     """`x -> A x` by torch's CSR product, with the transpose kept for backward.
 
-    Left alone, autograd would transpose the matrix again in every backward pass.
+    Left alone, autograd would transpose the matrix again in every backward pass. `by_target`
+    says that the edges are sorted by target already.
     """
     sources, targets = edge_index
-    matrix = _csr(targets, sources, weight, num_targets, num_sources)
-    transpose = functools.cache(lambda: _csr(sources, targets, weight, num_sources, num_targets))
+    matrix = _csr(targets, sources, weight, (num_targets, num_sources), by_target)
+    transpose = functools.cache(lambda: _csr(sources, targets, weight, (num_sources, num_targets)))
     return lambda x: _CsrProduct.apply(x, matrix, transpose)
 
 
@@ -72,12 +75,14 @@ def _multiply(matrix: Tensor, x: Tensor) -> Tensor:
     return torch.addmm(out, matrix, x, beta=0, out=out)  # `matrix @ x` would fill and copy too.
 
 
-def _csr(row: Tensor, col: Tensor, weight: Tensor, num_rows: int, num_cols: int) -> Tensor:
-    if (row[1:] < row[:-1]).any():
+def _csr(
+    row: Tensor, col: Tensor, weight: Tensor, size: tuple[int, int], by_row: bool = False
+) -> Tensor:
+    if not by_row:
         row, order = row.sort(stable=True)
         col, weight = col[order], weight[order]
-    rowptr = torch.searchsorted(row, torch.arange(num_rows + 1, device=row.device))
+    rowptr = torch.searchsorted(row, torch.arange(size[0] + 1, device=row.device))
     dtype = torch.int32 if len(col) < 2**31 else torch.int64
     return torch.sparse_csr_tensor(
-        rowptr.to(dtype), col.to(dtype), weight, (num_rows, num_cols), check_invariants=False
+        rowptr.to(dtype), col.to(dtype), weight, size, check_invariants=False
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nasc_kernels.bench import overhead_tables, report, scaling
+from nasc_kernels.bench import cases, contest, overhead_tables, report, scaling
 from nasc_kernels.bench.cli import main
 
 REPOSITORY = Path(__file__).parents[2]
@@ -66,9 +66,12 @@ def test_models_runs_eq10_and_the_ablation_on_flipped_edges(bench, data_root):
     assert "8.4×" in out
 
 
-def test_overhead_measures_every_variant(bench):
+@pytest.mark.parametrize("long_step", [0, 1e9], ids=["weighing is a round", "weighing is not"])
+def test_overhead_measures_every_variant(bench, monkeypatch, long_step):
+    monkeypatch.setattr(contest, "_LONG_STEP", long_step)
     result, out = bench("overhead", "--dataset", "900x20", "--batch-sizes", 8, "--rounds", 2)
     (row,) = result["rows"]
+    assert len(row["sampling_rounds"]) == 2
     assert row["blocks"][-1][1] == 8 and row["blocks"][-1][2] <= 80
     assert list(row["variants"]) == ["residual", "fixed", "q = 1", "q = 256"]
     for records in row["variants"].values():
@@ -127,6 +130,18 @@ def test_bad_input_fails_in_one_line_before_measuring(words, message, capsys):
         sys.exit(main(words.split()))
     out, err = capsys.readouterr()
     assert stop.value.code and not out and message in err.splitlines()[-1]
+
+
+def test_an_interrupted_run_prints_its_rows_and_keeps_the_old_file(monkeypatch, tmp_path, capsys):
+    def interrupt(case):
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(cases.LAYERS, "spmm", interrupt)
+    path = tmp_path / "old.json"
+    path.write_text("old")
+    words = ["--dataset", "99x4", "--layers", "gcn", "spmm", "--against", "--json", str(path)]
+    assert main([*TINY, *words]) == 130
+    assert "GCNConv" in capsys.readouterr().out and path.read_text() == "old"
 
 
 def test_another_format_is_refused(tmp_path):

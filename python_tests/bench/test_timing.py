@@ -37,8 +37,15 @@ def test_steps_take_turns_within_the_budget(costing):
 def test_only_slow_steps_that_decide_nothing_are_cut_short(costing):
     step, _ = costing
     costs = {"fused": 2, "best": 20, "close": 25, "far": 60}
-    found = interleave({name: step(name, cost) for name, cost in costs.items()}, CPU, budget=1)
+    steps = {name: step(name, cost) for name, cost in costs.items()}
+    found = interleave(steps, CPU, budget=1, rivals=[["best", "close", "far"]])
     assert [record["calls"] for record in found.values()] == [3, 3, 3, 1]
+
+
+def test_an_earlier_time_spares_a_call(costing):
+    step, order = costing
+    found = interleave({"a": step("a", 4)}, CPU, budget=1, earlier={"a": [6]})
+    assert order == ["a", "a"] and found["a"] == {"seconds": 4, "quartiles": [4, 5], "calls": 3}
 
 
 def test_a_step_that_runs_out_of_memory_leaves_the_others_timed(costing):
