@@ -82,7 +82,7 @@ def graphs(draw, backend, square=False):
 
     parts = [random(draw(st.sampled_from([60, 0, 3, 150])))]
     for side in (0, 1):
-        if draw(st.booleans()):
+        if (targets, sources)[side] > 5 and draw(st.booleans()):  # A hub has many neighbours.
             parts.append(random(1100 if backend == "cpu" else 30))
             parts[-1][side] = 0
     index = torch.cat(parts, dim=1)
@@ -139,7 +139,10 @@ def assert_accurate(found, exact, rounded=None, bound=1e-5):
         assert mine.shape == truth.shape
         scale = largest(truth) if largest(truth) > 1e-12 * overall else overall
         allowed = max(bound * scale, 0 if rounded is None else 4 * largest(rounded[i] - truth))
-        assert largest(mine - truth) <= allowed, f"result {i} of {len(exact)}"
+        error = largest(mine - truth)
+        assert error <= allowed, (
+            f"result {i} is off by {error:.2g} of {scale:.2g}, over {allowed:.2g}"
+        )
 
 
 def assert_parity(backend, fused, plain, tensors):

@@ -16,10 +16,10 @@ from nasc_kernels.nn.links import read_links
 from nasc_kernels.nn.routing import (
     falls_back,
     for_pyg,
-    has_hooks,
     is_adjacency,
     is_flipped,
     is_plain_linear,
+    is_plain_relu,
 )
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.epilogue import epilogue
@@ -126,7 +126,7 @@ class NASCConv(MessagePassing):
                 f"{args.num_targets} targets and {args.num_sources} sources; use backbone='sage'"
             )
 
-        relu = type(self.act) is torch.nn.ReLU and not has_hooks(self.act)
+        relu = is_plain_relu(self.act)
         dropout = self.dropout if self.training else 0.0
         if (relu or self.act is None) and self._is_one_op():
             root_weight = None if self.lin_root is None else self.lin_root.weight

@@ -44,7 +44,7 @@ def for_pyg(edge_index: Any) -> Any:
 
 
 def takes_mean(conv: MessagePassing) -> bool:
-    return type(conv.aggr_module) is MeanAggregation
+    return _acts_as(conv.aggr_module, MeanAggregation)
 
 
 def is_flipped(conv: MessagePassing) -> bool:
@@ -62,12 +62,16 @@ def is_plain_linear(module: torch.nn.Module | None) -> bool:
     """Whether reading this module's weights is the same as calling it. None counts as plain."""
     if module is None:
         return True
-    stock = type(module) in (Linear, torch.nn.Linear) and "forward" not in module.__dict__
+    stock = _acts_as(module, Linear) or _acts_as(module, torch.nn.Linear)
     watched = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
-    return stock and not watched and not has_hooks(module)
+    return stock and not watched and not _has_hooks(module)
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
+def is_plain_relu(module: Any) -> bool:
+    return _acts_as(module, torch.nn.ReLU) and not _has_hooks(module)
+
+
+def _has_hooks(module: torch.nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -76,17 +80,23 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def _acts_as(module: torch.nn.Module | None, cls: Any) -> bool:
+    # Not a test of the exact type: torch.export stands subclasses in for shared modules.
+    inherited = isinstance(module, cls) and type(module).forward is cls.forward
+    return inherited and "forward" not in module.__dict__
+
+
 def _layer_reason(conv: MessagePassing, base: type) -> str | None:
     if conv.explain:
         return "explain is on"
     if conv.decomposed_layers != 1:
         return f"decomposed_layers is {conv.decomposed_layers}"
-    if type(conv.aggr_module) not in (SumAggregation, MeanAggregation):
+    if not (_acts_as(conv.aggr_module, SumAggregation) or takes_mean(conv)):
         return f"aggr is {conv.aggr}"
     for hooks in _HOOKS:
         if getattr(conv, hooks):
             return f"it has {hooks[1:]}"
-    if has_hooks(conv.aggr_module):
+    if _has_hooks(conv.aggr_module):
         return "aggr_module has hooks"
     cls = type(conv)
     for step in _STEPS:

@@ -9,21 +9,30 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from nasc_kernels.backends.interface import Backend, Mix, wide_dtype
+from nasc_kernels.backends.memory import empty
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.dropout import draw_seed, dropout_of
 from nasc_kernels.ops.epilogue import fake_bits, masked_grad
 from nasc_kernels.ops.registration import Grads, Tensors, define
 from nasc_kernels.ops.skip import (
+    RowGrads,
     SkipArgs,
     fake_logits,
+    grad_buffers,
+    mix_backward,
     product,
     propagate_and_gate,
-    skip_backward,
+    propagate_back,
     targets_of,
 )
+
+# Backward takes the targets in blocks, so that its temporaries stay small and, on a CPU, in cache.
+_BLOCK_BYTES = {True: 2 << 20, False: 128 << 20}  # By `is_cpu`.
+_MIN_ROWS = 4096
 
 _OWN_FIELDS = {
     "weight": "Tensor",
@@ -92,23 +101,51 @@ def _backward(
 ) -> Grads:
     (grad,), (h, logits, bits) = grads, outputs
     assert grad is not None and h is not None
-    grad_y = grad
-    if bits is not None and _has_bits(a):
-        grad_y = masked_grad(backend, grad, bits, dropout_of(a.p, a.seed), grad.dtype)
-    result: Grads = {}
-    if "weight" in needs:
-        result["weight"] = grad_y.T @ h
-    if "root_weight" in needs:
-        result["root_weight"] = grad_y.T @ targets_of(a)
-    if "bias" in needs:
-        result["bias"] = grad_y.sum(0, dtype=wide_dtype(grad.dtype))
-    if len(result) < len(needs):
-        grad_h = product(grad_y, a.weight)
-        root = None if a.root_weight is None else (grad_y, a.root_weight)
-        del grad_y
-        grad_skip = grad if _has_skip(a) else None
-        result |= skip_backward(backend, a, needs, h, logits, grad_skip, grad_h, True, root)
-    return result
+    x_dst, wide = targets_of(a), wide_dtype(grad.dtype)
+    logits = None if a.gate is None else logits
+    goes_on = not set(needs) <= {"weight", "root_weight", "bias"}
+    if goes_on:
+        grad_h, buffers = empty(h.shape, h), grad_buffers(a)
+    sums: Grads = {}
+
+    def add(name: str, term: Tensor) -> None:
+        total = sums.get(name)
+        sums[name] = term.to(wide) if total is None else total.add_(term)
+
+    # Whether the targets' gradient is only a share of `grad`, which then needs no copy.
+    passes_through = a.gate is None and a.root_weight is None
+    block = max(_BLOCK_BYTES[h.is_cpu] // (max(h.size(1), grad.size(1)) * h.itemsize), _MIN_ROWS)
+    for start in range(0, max(a.num_targets, 1), block):
+        rows = slice(start, start + block)
+        grad_y = grad_out = grad[rows]
+        if bits is not None and _has_bits(a):
+            grad_y = masked_grad(backend, grad_y, bits[rows], dropout_of(a.p, a.seed), grad.dtype)
+        if "weight" in needs:
+            add("weight", grad_y.T @ h[rows])
+        if "root_weight" in needs:
+            add("root_weight", grad_y.T @ x_dst[rows])
+        if "bias" in needs:
+            add("bias", grad_y.sum(0, dtype=wide))
+        if not goes_on:
+            continue
+        to_h, to_x = torch.mm(grad_y, a.weight, out=grad_h[rows]), buffers[1][rows]
+        mix = Mix(x_dst[rows], h[rows], None if logits is None else logits[rows])
+        found = mix_backward(backend, a, mix, grad_out, to_h, to_h, to_x)
+        to_h.copy_(found.h)  # Free where the back end has reused the buffer.
+        if found.gate is not None:
+            add("gate", found.gate)
+        if a.root_weight is not None:
+            direct = to_x if found.direct is None else found.direct
+            torch.addmm(direct, grad_y, a.root_weight, beta=found.share, out=to_x)
+        elif found.direct is not None and not passes_through:
+            to_x.copy_(found.direct)
+
+    result = {name: t.to(getattr(a, name).dtype) for name, t in sums.items() if t is not None}
+    if not goes_on:
+        return dict(result)
+    direct, share = (grad if a.x_share else None, a.x_share) if passes_through else (buffers[1], 1)
+    row_grads = RowGrads(grad_h, direct, share, result.get("gate"))
+    return propagate_back(backend, a, needs, row_grads, buffers) | result
 
 
 _op = define(

@@ -6,17 +6,21 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Backend
+from nasc_kernels.backends.interface import Backend, Mix
 from nasc_kernels.graph import Graph
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.registration import Grads, Tensors, define
 from nasc_kernels.ops.skip import (
+    RowGrads,
     Shares,
     SkipArgs,
     fake_logits,
+    grad_buffers,
+    mix_backward,
     propagate_and_gate,
+    propagate_back,
     skip_args,
-    skip_backward,
+    targets_of,
 )
 from nasc_kernels.ops.spmm import loops_for
 
@@ -73,7 +77,14 @@ def _backward(
     backend: Backend, a: SkipArgs, outputs: Tensors, grads: Tensors, needs: Collection[str]
 ) -> Grads:
     (h, logits), (grad_h, grad_skip) = outputs, grads
-    return skip_backward(backend, a, needs, h, logits, grad_skip, grad_h)
+    buffers = grad_buffers(a)
+    if grad_skip is None:
+        assert grad_h is not None
+        rows = RowGrads(grad_h, None, 1.0, None)
+    else:
+        mix = Mix(targets_of(a), h, logits)
+        rows = mix_backward(backend, a, mix, grad_skip, grad_h, None, buffers[1])
+    return propagate_back(backend, a, needs, rows, buffers)
 
 
 _op = define(

@@ -130,67 +130,60 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left, right, out=empty((left.size(0), right.size(1)), left))
 
 
-def skip_backward(
+class RowGrads(NamedTuple):
+    """The gradients that stay within a row. That of the targets' features is `share * direct`."""
+
+    h: Tensor
+    direct: Tensor | None
+    share: float
+    gate: Tensor | None
+
+
+def grad_buffers(a: Any) -> tuple[Tensor, Tensor]:
+    """Room for the gradient of `x` and for that of the targets, which may be its first rows."""
+    grad_x = empty(a.x.shape, a.x)
+    return grad_x, grad_x[: a.num_targets] if a.x_dst is None else empty(a.x_dst.shape, a.x_dst)
+
+
+def mix_backward(
     backend: Backend,
     a: Any,
-    needs: Collection[str],
-    h: Tensor | None,
-    logits: Tensor | None,
-    grad_skip: Tensor | None,
+    mix: Mix,
+    grad_skip: Tensor,
     grad_h: Tensor | None,
-    owns_grad_h: bool = False,
-    root: tuple[Tensor, Tensor] | None = None,
+    reuse_h: Tensor | None,
+    reuse_x: Tensor,
+) -> RowGrads:
+    """Pass the skip term's gradient back to h, the targets' features and the gate."""
+    if a.gate is None:
+        if grad_h is None:
+            grad_h = grad_skip * a.h_share
+        elif a.h_share != 0:
+            grad_h = torch.add(grad_h, grad_skip, alpha=a.h_share, out=reuse_h)
+        return RowGrads(grad_h, grad_skip if a.x_share != 0 else None, a.x_share, None)
+    weight = a.gate.view(-1) if a.gate.size(0) == 1 else None
+    to_h, to_x, third = backend.gate_backward(grad_skip, grad_h, mix, weight, reuse_h, reuse_x)
+    if weight is not None:
+        return RowGrads(to_h, to_x, 1.0, third.view(1, -1))
+    gate_x, gate_h = a.gate.chunk(2, dim=1)
+    grad_gate = torch.cat([third.T @ mix.x, third.T @ mix.h], dim=1)
+    return RowGrads(to_h.addmm_(third, gate_h), to_x.addmm_(third, gate_x), 1.0, grad_gate)
+
+
+def propagate_back(
+    backend: Backend, a: Any, needs: Collection[str], rows: RowGrads, buffers: tuple[Tensor, Tensor]
 ) -> Grads:
-    """The gradients of `x`, `x_dst`, `gate` and `edge_weight`.
-
-    The product of the pair `root` is a further gradient of the targets' features.
-    """
-    result: Grads = {}
-    x_dst = targets_of(a)
-    grad_x = empty(a.x.shape, a.x)
-    own_rows = grad_x[: a.num_targets] if a.x_dst is None else empty(x_dst.shape, x_dst)
-    direct, share = grad_skip, a.x_share  # The targets' gradient is `share * direct`.
-    if grad_skip is None:
-        result["gate"] = None if a.gate is None else torch.zeros_like(a.gate)
-    elif a.gate is not None:
-        assert h is not None
-        by_node = a.gate.size(0) == 1
-        grad_h, direct, third = backend.gate_backward(
-            grad_skip,
-            grad_h,
-            Mix(x_dst, h, logits),
-            a.gate.view(-1) if by_node else None,
-            grad_h if owns_grad_h else None,
-            own_rows,
-        )
-        share = 1.0
-        if by_node:
-            result["gate"] = third.view(1, -1)
-        else:
-            gate_x, gate_h = a.gate.chunk(2, dim=1)
-            direct.addmm_(third, gate_x)
-            grad_h.addmm_(third, gate_h)
-            result["gate"] = torch.cat([third.T @ x_dst, third.T @ h], dim=1)
-        del third
-    elif grad_h is None:
-        grad_h = grad_skip * a.h_share
-    elif a.h_share != 0:
-        grad_h = torch.add(grad_h, grad_skip, alpha=a.h_share, out=grad_h if owns_grad_h else None)
-    assert grad_h is not None
-
-    if share == 0:
-        direct = None
-    if root is not None and direct is None:
-        direct, share = torch.mm(*root, out=own_rows), 1.0
-    elif root is not None and direct is not None:
-        direct, share = torch.addmm(direct, *root, beta=share, out=own_rows), 1.0
+    """The gradients of `x`, `x_dst`, `gate` and `edge_weight`."""
+    (grad_h, direct, share, grad_gate), (grad_x, own_rows) = rows, buffers
+    result: Grads = {"gate": grad_gate}
+    if a.gate is not None and grad_gate is None:
+        result["gate"] = torch.zeros_like(a.gate)
     if a.x_dst is not None:
-        if "x_dst" in needs and direct is None:
-            result["x_dst"] = own_rows.zero_()
-        elif "x_dst" in needs and direct is not None:
-            result["x_dst"] = direct if share == 1 else torch.mul(direct, share, out=own_rows)
-        direct = None
-
+        if direct is None:
+            direct = own_rows.zero_()
+        elif share != 1:
+            direct = torch.mul(direct, share, out=own_rows)
+        result["x_dst"], direct = direct, None
     adjacency = Adjacency(backend, a)
     if "edge_weight" in needs:
         result["edge_weight"] = adjacency.weight_grad(grad_h, a.x)

@@ -79,6 +79,8 @@ def test_bytes_saved_for_backward(layer, units):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["SAGEConv", "GATConv", "GATv2Conv", "NASCConv"])
 def test_half_precision_mean_of_many(backend, name, dtype):
+    if (backend, dtype, HAS_GPU) == ("triton", torch.bfloat16, False):
+        pytest.skip("the interpreter truncates to bf16 instead of rounding")
     options = {"backbone": "sage", "skip": "none"} if name == "NASCConv" else {}
     options |= {"add_self_loops": False} if name.startswith("GAT") else {}
     conv, device = unit(name, backend, **options).to(dtype), device_of(backend)

@@ -17,6 +17,7 @@ from python_tests.support import (
     graphs,
     largest,
     layer_results,
+    on_backends,
     on_kernels,
     running,
     small_graph,
@@ -105,7 +106,7 @@ def test_on_pygs_path():
 
 
 @on_kernels
-@pytest.mark.parametrize(("alpha", "norm"), itertools.product(ALPHAS, [None, "batch_norm"]))
+@pytest.mark.parametrize(("alpha", "norm"), list(itertools.product(ALPHAS, [None, "batch_norm"])))
 def test_dropout_falls_on_y_alone(backend, alpha, norm):
     conv = nk.nn.NASCConv(16, alpha=alpha, backbone="sage", norm=norm, dropout=0.4)
     x, index, device = torch.randn(12, 16), small_graph(), device_of(backend)
@@ -192,3 +193,13 @@ def test_bad_inputs_are_named():
         conv(torch.randn(12, 6).double(), index)
     with pytest.raises(ValueError, match="15 targets and 12 sources; use backbone='sage'"):
         conv((torch.randn(12, 6), torch.randn(15, 6)), index)
+
+
+@on_backends
+@pytest.mark.parametrize("backbone", ["gcn", "sage"])
+@pytest.mark.parametrize("alpha", ALPHAS)
+def test_backward_in_several_blocks(backend, backbone, alpha, monkeypatch):
+    monkeypatch.setattr("nasc_kernels.ops.nasc_layer._BLOCK_BYTES", {True: 0, False: 0})
+    monkeypatch.setattr("nasc_kernels.ops.nasc_layer._MIN_ROWS", 5)
+    conv = nk.nn.NASCConv(6, alpha=alpha, backbone=backbone)
+    assert_layers_agree(backend, conv, Equations(conv, 12), torch.randn(12, 6), small_graph())

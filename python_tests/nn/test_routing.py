@@ -1,5 +1,6 @@
 """What the kernels do not cover gives PyG's result, with the reason recorded."""
 
+import copy
 import types
 
 import pytest
@@ -38,8 +39,9 @@ def inputs():
 
 @pytest.mark.parametrize("name", DROP_INS)
 def test_other_aggregations(name):
-    layer = Square(name, aggr="max")
-    assert_falls_back("aggr is max", layer, layer.stock(), *inputs())
+    Square(name).stock()  # PyG generates a class's code for whichever `aggr` it meets first.
+    layer = Square(name, aggr="var")
+    assert_falls_back("aggr is var", layer, layer.stock(), *inputs())
 
 
 @pytest.mark.parametrize("name", ["GCNConv", "GCN2Conv", "NASCConv"])
@@ -69,7 +71,7 @@ def test_an_override_on_the_instance(name):
     layer = Square(name)
     stock = layer.stock()
     for model in (layer, stock):
-        model.conv.update = types.MethodType(lambda self, inputs: inputs.tanh(), model.conv)
+        model.conv.update = types.MethodType(lambda self, inputs: inputs + 1, model.conv)
     assert_falls_back("update is overridden", layer, stock, *inputs())
 
 
@@ -191,13 +193,13 @@ def test_gcn_with_an_all_zero_mask():
 def test_explainers_agree(build, algorithm):
     model, (x, index) = build(), inputs()
 
-    def explain():
+    def explain(model):
         torch.manual_seed(0)
         config = {"mode": "multiclass_classification", "task_level": "node", "return_type": "raw"}
         explainer = Explainer(model, algorithm(), "model", config, edge_mask_type="object")
         return explainer(x, index[:, :-1], index=2).edge_mask
 
-    expected = explain()
-    nk.fuse(model)
+    fused = nk.fuse(copy.deepcopy(model))
+    expected = explain(model)
     assert expected.std() > 0
-    torch.testing.assert_close(explain(), expected)
+    torch.testing.assert_close(explain(fused), expected)

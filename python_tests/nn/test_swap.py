@@ -132,8 +132,9 @@ def test_fifty_steps_follow_the_stock_loss_curve(kind, dataset, request):
         data.x = data.x @ torch.randn(data.num_features, 64) / 4  # Keeps stock SAGE affordable.
     else:
         data = FakeDataset(avg_num_nodes=200, num_classes=7, task="node")[0]
+        data.x = data.x.double()  # On random labels Adam magnifies fp32's rounding.
     options = {"heads": 2, "v2": kind == "GATv2"} if kind.startswith("GAT") else {}
-    stock = getattr(pyg, kind.removesuffix("v2"))(64, 16, 2, 7, **options)
+    stock = getattr(pyg, kind.removesuffix("v2"))(64, 16, 2, 7, **options).to(data.x.dtype)
 
     def curve(model):
         optimizer, losses = torch.optim.Adam(model.parameters(), 0.005), []
@@ -147,4 +148,5 @@ def test_fifty_steps_follow_the_stock_loss_curve(kind, dataset, request):
 
     with running("cpu"):
         found = curve(nk.fuse(copy.deepcopy(stock)))
-    assert found == pytest.approx(curve(stock), rel=1e-3) and found[-1] < 0.7 * found[0]
+    tolerance = 1e-3 if dataset == "Cora" else 1e-8
+    assert found == pytest.approx(curve(stock), rel=tolerance) and found[-1] < 0.7 * found[0]

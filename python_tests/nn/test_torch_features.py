@@ -68,10 +68,9 @@ def test_compiles_once_for_all_sizes(name, edge_data):
 
 
 class Stack(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, names):
         super().__init__()
-        self.layers = torch.nn.ModuleList(Square(name) for name in LAYERS)
-        self.layers.append(Square("NASCConv", alpha="channel", backbone="sage", norm="layer_norm"))
+        self.layers = torch.nn.ModuleList(map(Square, names))
 
     def forward(self, x, edge_index):
         for i, layer in enumerate(self.layers):
@@ -80,15 +79,20 @@ class Stack(torch.nn.Module):
         return x
 
 
-def test_inductor_with_edges_made_in_the_graph():
-    model = Stack()
+@pytest.mark.parametrize(
+    "names", [["GATv2Conv", "NASCConv", "NASCConv"], pytest.param(LAYERS, marks=pytest.mark.slow)]
+)
+def test_inductor_with_edges_made_in_the_graph(names):
+    model = Stack(names)
+    wide = copy.deepcopy(model).double()
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for nodes in (12, 25):
         args = torch.randn(nodes, 6), small_graph(nodes)
         with running("cpu") as record:
             found = step(compiled, model, *args)
-        assert record.fused == 7
-        assert_accurate(found, step(model, model, *args))
+        assert record.fused == len(names)
+        exact = step(wide, wide, args[0].double(), args[1])
+        assert_accurate(found, exact, step(model, model, *args))
 
 
 @on_kernels
