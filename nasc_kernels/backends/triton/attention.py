@@ -91,7 +91,8 @@ def _attention_kernel(
             key_src = x
             if att_ptr is None:
                 key_src = gather(key_src_ptr + head, in_heads, sources, live, TILE.heads)
-        scores, raised = (), largest
+        scores: tl.tuple = ()
+        raised = largest
         for e in tl.static_range(len(live)):
             score = tl.full(total.shape, float("-inf"), tl.float32)
             if MERGE:

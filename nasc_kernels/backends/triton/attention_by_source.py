@@ -55,15 +55,14 @@ def _project_back(
     head, _, column, in_row = columns
     dz = tl.where(in_row, dz, 0.0)
     share_ptrs = grad_edge_ptr + (edge * TILE.blocks + tl.program_id(1)) * RANK
-    updated = ()
+    is_first = head % TILE.block_heads == 0
+    updated: tl.tuple = ()
     for k in tl.static_range(RANK):
         updated += (grad_proj[k] + dz * load(edge_ptr + edge * RANK + k, live),)
         by_head = tl.sum(dz * load(proj_ptr + k * TILE.width + column, in_row), 1)
         by_head = tl.reshape(by_head, (TILE.items, TILE.block_heads))
         share = tl.broadcast_to(tl.sum(by_head, 1, keep_dims=True), by_head.shape)
-        tl.store(
-            share_ptrs + k, tl.reshape(share, head.shape), live & (head % TILE.block_heads == 0)
-        )
+        tl.store(share_ptrs + k, tl.reshape(share, head.shape), mask=live & is_first)
     return updated
 
 
@@ -158,9 +157,8 @@ def _by_source_kernel(
         index += tl.num_programs(0)
 
     if att is not None:
-        sum_ptrs = (
-            sums_ptr + tile_items(tl.program_id(0), TILE) * ((1 + RANK) * TILE.width) + column
-        )
+        position = tile_items(tl.program_id(0), TILE)
+        sum_ptrs = sums_ptr + position * ((1 + RANK) * TILE.width) + column
         tl.store(sum_ptrs, grad_att, mask=in_row)
         for k in tl.static_range(RANK):
             tl.store(sum_ptrs + (1 + k) * TILE.width, grad_proj[k], mask=in_row)

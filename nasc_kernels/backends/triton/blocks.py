@@ -66,7 +66,8 @@ def next_edges(
 ) -> tuple[tl.tuple, tl.tuple]:
     """Each item's next entries after the first `done`, and which of them exist."""
     EDGES: tl.constexpr = TILE.edges
-    entries, live = (), ()
+    entries: tl.tuple = ()
+    live: tl.tuple = ()
     for e in tl.static_range(EDGES):
         entries += (start + done + e,)
         live += (e < length - done,)
@@ -89,7 +90,7 @@ def gather(
     ptrs: tl.tensor, mask: tl.tensor, rows: tl.tuple, live: tl.tuple, STRIDE: tl.constexpr
 ) -> tl.tuple:
     """One block an edge, where `ptrs` and `mask` are row 0's."""
-    blocks = ()
+    blocks: tl.tuple = ()
     for e in tl.static_range(len(rows)):
         blocks += (tl.load(ptrs + rows[e] * STRIDE, mask & live[e], 0.0).to(tl.float32),)
     return blocks

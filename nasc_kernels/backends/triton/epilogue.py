@@ -113,9 +113,9 @@ def epilogue(
     if relu or dropout is not None:
         bits = y.new_empty((rows, ceil_div(width, 8)), dtype=torch.uint8)
     x, h, logits, a, b = mix or (None, None, None, 1.0, 0.0)
-    args = (y, out, bits, rows, bias, *dropout_arguments(dropout), x, h, logits, float(a), float(b))
+    args = (out, bits, rows, bias, *dropout_arguments(dropout), x, h, logits, float(a), float(b))
     gate_a_node = logits is not None and logits.dim() == 1
-    launch(_epilogue_kernel, *_programs(y), *args, RELU=relu, GATE_A_NODE=gate_a_node)
+    launch(_epilogue_kernel, *_programs(y), y, *args, RELU=relu, GATE_A_NODE=gate_a_node)
     return out, bits
 
 

@@ -18,6 +18,7 @@ import torch
 PATH = Path(__file__).with_name("tiles.json")
 MAX_ITEMS = 128
 _MAX_WARPS = 8
+_LANE_FACTOR = 2 if torch.version.hip else 1  # The table is for warps of 32 threads; AMD's have 64.
 
 _table: dict[str, Any] = json.loads(PATH.read_text())
 
@@ -44,10 +45,6 @@ def hub_limit() -> int:
     return _table["hub_limit"]
 
 
-def entry_name(kernel: str, dtype: torch.dtype) -> str:
-    return f"{kernel}/{8 * dtype.itemsize}"
-
-
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
@@ -65,8 +62,8 @@ def tile_for(
 
     A kernel that sums over channels needs `whole_heads`; `least` is its narrowest block.
     """
-    entry = _table["tiles"][entry_name(kernel, dtype)]
-    edges, lanes, warps = entry["edges"], entry["lanes"], entry["warps"]
+    entry = _table["tiles"][f"{kernel}/{8 * dtype.itemsize}"]
+    edges, lanes, warps = entry["edges"], entry["lanes"] * _LANE_FACTOR, entry["warps"]
     block_channels = max(power_of_two(channels), least)
     if not whole_heads:
         block_channels = min(block_channels, lanes)

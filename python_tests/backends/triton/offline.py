@@ -129,7 +129,7 @@ def describe(kernel, merge):
 def _feature_load_bits(ttgir):
     """Adjacent bits a thread, for each float load that runs along the channels."""
     adjacent = dict(re.findall(r"(#\w+) = #ttg.blocked<{sizePerThread = \[[\d, ]*?(\d+)\]", ttgir))
-    pattern = r"(?:tt\.load|buffer_load) .*: tensor<[\dx]*x(\d+)x(?:!tt.ptr<)?b?f(\d+)>?, (#\w+)>"
+    pattern = r"(?:tt\.load|buffer_load) .* tensor<\d+x(\d+)x(?:!tt.ptr<)?b?f(\d+)>?, (#\w+)>"
     loads = re.findall(pattern, ttgir)
     return [int(bits) * int(adjacent[layout]) for size, bits, layout in loads if int(size) > 1]
 
@@ -138,6 +138,7 @@ def main(jobs):
     records = {}
     for job in jobs:
         target, suite = job.split(":")
+        tiles._LANE_FACTOR = TARGETS[target].warp_size // 32
         with tiles.use_table(tiles.changed(hub_limit=6)):
             compiled = compile_launches(TARGETS[target], SUITES[suite](cases.hub_graph()))
         records[job] = [describe(*kernel) for kernel in compiled]

@@ -8,8 +8,6 @@ import sys
 import pytest
 
 TARGETS = ["sm_80", "sm_90", "gfx942"]
-# The bits of features that one thread loads at once may be more than one instruction's.
-WIDE = 128
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +44,7 @@ def test_no_spills_and_wide_loads(report, target, suite):
     for kernel in report["kernels"][f"{target}:{suite}"]:
         assert kernel["spilled"] == 0, kernel
         if not kernel["merge"]:  # A merge reads fp32 pieces, and sizes its tile for them.
-            assert kernel["wide_loads"] > 0 and min(kernel["feature_load_bits"]) >= WIDE, kernel
+            assert kernel["wide_loads"] > 0 and min(kernel["feature_load_bits"]) >= 128, kernel
 
 
 @pytest.mark.slow
