@@ -1,0 +1,1 @@
+"""`python -m bench.gpu --out DIR`: everything that needs a GPU, in one timed run."""

@@ -1,0 +1,116 @@
+"""The tile sizes that the sweep tries, and how it checks and times one table entry."""
+
+import functools
+import math
+from collections.abc import Callable
+from itertools import product
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from triton.runtime.errors import OutOfResources
+from triton.testing import do_bench
+
+from nasc_kernels.backends import triton as kernels
+from nasc_kernels.backends.triton import tiles
+from nasc_kernels.bench.graphs import generate
+from python_tests.backends.triton import cases
+from python_tests.backends.triton.parity import assert_matches_reference
+
+Sizes = dict[str, int]
+
+GRAPHS = ("arxiv-like", "tolokers-like")  # Short rows past the cache, and long rows within it.
+_CHANNELS, _HEADS = 128, 4
+
+
+def _attention(graph: Any, dtype: torch.dtype) -> cases.Call:
+    return cases.attention(graph, _HEADS, _CHANNELS // _HEADS, dtype)
+
+
+def _on_edges(build: Callable[..., cases.Call]) -> Callable[..., cases.Call]:
+    return lambda graph, dtype: build(graph, _CHANNELS, dtype)
+
+
+def _on_rows(build: Callable[..., cases.Call]) -> Callable[..., cases.Call]:
+    return lambda graph, dtype: build(graph[0].num_rows, _CHANNELS, dtype)
+
+
+# For each kernel: a call that launches it, and the back-end functions of that call to time.
+_WORK = {
+    "propagate": (_on_edges(cases.propagate_mix), ["propagate_mix"]),
+    "edge_dot": (_on_edges(cases.edge_dot), ["edge_dot"]),
+    "attention": (_attention, ["attention"]),
+    "attention_by_target": (_attention, ["attention_backward"]),
+    "attention_by_source": (_attention, ["attention_backward"]),
+    "merge": (_attention, ["attention", "attention_backward"]),
+    "epilogue": (_on_rows(cases.epilogue), ["epilogue", "epilogue_backward"]),
+    "gate": (_on_rows(cases.gate_backward), ["gate_backward"]),
+}
+
+
+def candidates(entry: str) -> list[Sizes]:
+    """Sizes at which each thread loads whole 128-bit vectors, and few enough for its registers."""
+    kernel, bits = entry.split("/")
+    vector = 128 // int(bits)
+    if kernel in ("epilogue", "gate"):
+        grid = list(product([1], [1, 2], [2, 4, 8]))
+    elif kernel == "merge":
+        vector, grid = 4, list(product([4, 8, 16], [1], [1, 2]))  # Pieces are always fp32.
+    else:
+        grid = [sizes for sizes in product([2, 4, 8], [1, 2], [1, 2, 4]) if sizes[:2] != (8, 2)]
+    return [
+        {"edges": edges, "lanes": 32 * warps * vectors * vector, "warps": warps}
+        for edges, vectors, warps in grid
+    ]
+
+
+def _call(entry: str, graph: Any) -> cases.Call:
+    kernel, bits = entry.split("/")
+    return _WORK[kernel][0](graph, torch.float32 if bits == "32" else torch.bfloat16)
+
+
+def check(entry: str, sizes: Sizes) -> str | None:
+    """Why a candidate's results are wrong, if they are. This also leaves it compiled on disk."""
+    torch.manual_seed(0)
+    with tiles.use_table(tiles.changed(hub_limit=20, only=entry, **sizes)):
+        try:
+            assert_matches_reference(_call(entry, cases.hub_graph(edges=90)))
+        except OutOfResources:
+            return None  # Not wrong, and `seconds` finds it endlessly slow.
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+    return None
+
+
+@functools.cache
+def _graph(name: str) -> Any:
+    graph = generate(name)
+    assert graph is not None
+    sources, targets = graph.edge_index
+    return cases.patterns(targets, sources, graph.num_nodes, graph.num_nodes)
+
+
+@functools.lru_cache(maxsize=2 * len(GRAPHS))
+def _steps(entry: str, graph: str) -> list[Callable[[], object]]:
+    """The entry's own back-end calls, without what the parity case does around them."""
+    made: dict[str, Callable[[], object]] = {}
+
+    def note(name: str, *args: Any) -> object:
+        made[name] = functools.partial(getattr(kernels, name), *args)
+        return made[name]()
+
+    recorder = SimpleNamespace(**{name: functools.partial(note, name) for name in kernels.__all__})
+    _call(entry, _graph(graph)).on(recorder)
+    return [made[name] for name in _WORK[entry.partition("/")[0]][1]]
+
+
+def seconds(entry: str) -> float:
+    """The entry's time on the table in use: the geometric mean over the graphs."""
+    try:
+        times = [
+            sum(do_bench(step, warmup=2, rep=15, return_mode="median") for step in _steps(entry, g))
+            for g in GRAPHS
+        ]
+    except OutOfResources:
+        return math.inf
+    return math.prod(times) ** (1 / len(times)) / 1000

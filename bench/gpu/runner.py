@@ -1,0 +1,103 @@
+"""Stages of commands under one clock. Time that a stage leaves over goes to the next."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import time
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+DEADLINE = "NASC_DEADLINE"  # In a command's environment: the `time.time()` at which it is stopped.
+
+PASSED, SKIPPED, FAILED, OUT_OF_TIME = "passed", "skipped", "failed", "out of time"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Commands that run one after another.
+
+    Attributes:
+        share: Its part of the whole time, relative to the other stages'.
+        commands: By name, which is also the stem of the command's log.
+        beside: Commands that run meanwhile to fill caches. How they end does not count.
+        skip: Why the stage cannot run here, if so.
+    """
+
+    name: str
+    share: float
+    commands: dict[str, list[str]]
+    beside: dict[str, list[str]] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    skip: str | None = None
+
+
+class Outcome(NamedTuple):
+    name: str
+    status: str
+    seconds: float = 0.0
+    detail: str = ""
+
+
+def run_stages(
+    stages: Sequence[Stage], out: Path, seconds: float
+) -> Generator[Outcome, None, None]:
+    """One outcome a command. A failure stops nothing, since time on a GPU may be hard to get."""
+    deadline, whole = time.time(), sum(stage.share for stage in stages)
+    for stage in stages:
+        deadline += seconds * stage.share / whole
+        if stage.skip:
+            yield Outcome(stage.name, SKIPPED, detail=stage.skip)
+            continue
+        environment = os.environ | stage.environment | {DEADLINE: str(deadline)}
+        with contextlib.ExitStack() as helpers:
+            for name, command in stage.beside.items():
+                helpers.enter_context(_started(command, out / f"{name}.log", environment))
+            for name, command in stage.commands.items():
+                yield _run(name, command, out / f"{name}.log", environment, deadline)
+
+
+def _run(
+    name: str, command: list[str], log: Path, environment: dict[str, str], deadline: float
+) -> Outcome:
+    start = time.time()
+    if start >= deadline:
+        return Outcome(name, OUT_OF_TIME, detail="not started")
+    try:
+        with _started(command, log, environment) as process:
+            code = process.wait(deadline - start)
+    except subprocess.TimeoutExpired:
+        return Outcome(name, OUT_OF_TIME, time.time() - start, f"see {log}")
+    except OSError as error:
+        return Outcome(name, FAILED, detail=str(error))
+    if code:
+        return Outcome(name, FAILED, time.time() - start, f"exit status {code}; see {log}")
+    return Outcome(name, PASSED, time.time() - start)
+
+
+@contextlib.contextmanager
+def _started(
+    command: list[str], log: Path, environment: dict[str, str]
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A running command. On the way out it is stopped, with every process that it started."""
+    with log.open("w") as file:
+        print("$", shlex.join(command), file=file, flush=True)
+        process = subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

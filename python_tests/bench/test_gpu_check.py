@@ -1,0 +1,220 @@
+"""The logic of `python -m bench.gpu`, with stand-ins for whatever needs a GPU."""
+
+import json
+import math
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from bench.gpu import candidates, cli, runner, stages, sweep
+from bench.gpu.runner import FAILED, OUT_OF_TIME, PASSED, SKIPPED, Stage
+from nasc_kernels.backends import triton as kernels
+from nasc_kernels.backends.triton import tiles
+from nasc_kernels.bench import cli as bench_cli
+
+LONG = 600
+
+
+def python(code):
+    return [sys.executable, "-c", code]
+
+
+def statuses(outcomes):
+    return {outcome.name: outcome.status for outcome in outcomes}
+
+
+def test_a_failure_is_logged_and_stops_nothing(tmp_path):
+    commands = {
+        "bad": python("print('why'); exit(3)"),
+        "absent": [str(tmp_path / "no-such-tool")],
+        "good": python("import os; exit(os.environ['WORD'] != 'yes')"),
+    }
+    plan = [Stage("a", 1, commands, environment={"WORD": "yes"}), Stage("b", 1, {}, skip="no tool")]
+    outcomes = list(runner.run_stages(plan, tmp_path, LONG))
+    assert statuses(outcomes) == {"bad": FAILED, "absent": FAILED, "good": PASSED, "b": SKIPPED}
+    assert "exit status 3" in outcomes[0].detail and outcomes[3].detail == "no tool"
+    assert (tmp_path / "bad.log").read_text().endswith("why\n")
+
+
+def test_a_stage_is_stopped_at_its_share_and_leaves_the_next_its_own(tmp_path):
+    slow = Stage("a", 1, {"slow": ["sleep", str(LONG)], "late": ["true"]})
+    outcomes = runner.run_stages([slow, Stage("b", 2999, {"next": ["true"]})], tmp_path, LONG)
+    assert statuses(outcomes) == {"slow": OUT_OF_TIME, "late": OUT_OF_TIME, "next": PASSED}
+
+
+def test_time_left_over_goes_to_the_next_stage(tmp_path):
+    report = Stage("b", 1, {"b": ["printenv", runner.DEADLINE]})
+    start = time.time()
+    list(runner.run_stages([Stage("a", 9, {}, skip="no tool"), report], tmp_path, LONG))
+    deadline = float((tmp_path / "b.log").read_text().splitlines()[-1])
+    assert start + LONG - 1 <= deadline <= time.time() + LONG
+
+
+def test_helpers_and_their_children_end_with_their_stage(tmp_path):
+    pid = tmp_path / "pid"
+    helper = ["sh", "-c", f'sleep {LONG} & echo $! > "$0"; wait', str(pid)]
+    wait = ["sh", "-c", 'until test -s "$0"; do sleep 0.01; done', str(pid)]
+    plan = [Stage("a", 1, {"main": wait}, beside={"helper": helper})]
+    assert statuses(runner.run_stages(plan, tmp_path, LONG)) == {"main": PASSED}
+    with pytest.raises(psutil.NoSuchProcess):
+        child = psutil.Process(int(pid.read_text()))
+        for _ in range(3000):
+            if child.status() == psutil.STATUS_ZOMBIE:
+                raise psutil.NoSuchProcess(child.pid)
+            time.sleep(0.01)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "stand-in")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.mark.parametrize(("chosen", "code"), [(["tests", "sanitizer"], 0), (stages.NAMES, 1)])
+def test_exit_status_and_summary(gpu, monkeypatch, tmp_path, capsys, chosen, code):
+    plan = [
+        Stage("tests", 1, {"tests": ["true"]}),
+        Stage("sanitizer", 1, {}, skip="no tool"),
+        Stage("sweep", 1, {"sweep": ["false"]}),
+    ]
+    monkeypatch.setattr(stages, "plan", lambda *_: plan)
+    assert cli.main(["--out", str(tmp_path / "new"), "--stages", *chosen]) == code
+    summary = json.loads((tmp_path / "new/summary.json").read_text())
+    expected = [PASSED, SKIPPED, FAILED][: len(chosen)]
+    assert summary["complete"] and [each["status"] for each in summary["outcomes"]] == expected
+    text = capsys.readouterr().out
+    assert "no tool" in text and ("Not passed: sweep" if code else "Nothing failed") in text
+
+
+def test_it_refuses_to_run_without_a_gpu_or_in_the_interpreter(gpu, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert cli.main(["--out", str(tmp_path / "new")]) == 2
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert cli.main(["--out", str(tmp_path / "new")]) == 2
+    first, second = capsys.readouterr().err.splitlines()
+    assert "TRITON_INTERPRET" in first and "sees no GPU" in second
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("words", [["--minutes", "0"], ["--minutes", "nan"], ["--root", "absent"]])
+def test_bad_options_are_named(tmp_path, capsys, words):
+    with pytest.raises(SystemExit):
+        cli.main(["--out", str(tmp_path), *words])
+    assert f"error: {words[0]} must be" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("real", [False, True])
+def test_nasc_bench_accepts_the_planned_commands(monkeypatch, tmp_path, real):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    tests, _, _, benchmarks = plan = stages.plan(tmp_path, tmp_path if real else None)
+    assert tuple(stage.name for stage in plan) == stages.NAMES
+    runs = [bench_cli._parse(words[3:]) for words in benchmarks.commands.values()]
+    graphs = ["arxiv-like", "tolokers" if real else "tolokers-like", "products-like"]
+    expected = {(g, dtype) for g in graphs for dtype in (torch.float32, torch.bfloat16)}
+    assert {(graph, run.dtype) for run in runs for graph in run.dataset} == expected
+    assert len({run.json for run in runs}) == len(runs)
+    assert all(bench_cli._parse(words[3:]).json is None for words in tests.beside.values())
+
+
+def test_the_sanitizer_is_skipped_only_where_it_is_absent(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert "compute-sanitizer is not on PATH" in stages.plan(tmp_path, None)[1].skip
+    tool = tmp_path / "bin/compute-sanitizer"
+    tool.parent.mkdir()
+    tool.touch(0o755)
+    stage = stages.plan(tmp_path, None)[1]
+    command = stage.commands["sanitizer"]
+    assert stage.skip is None and command[0] == str(tool)
+    files = [word for word in command if word.endswith(".py")]
+    assert files and all((runner.ROOT / file).is_file() for file in files)
+
+
+ENTRY = "attention/16"
+FAST, CLOSE, HUGE = ({"edges": edges, "lanes": 64, "warps": 1} for edges in (16, 32, 64))
+
+
+def made_up_seconds(entry):
+    table = tiles.changed()
+    by_edges = {16: 0.5, 32: 0.99, 64: math.inf}.get(table["tiles"][entry]["edges"], 1.0)
+    return by_edges * (0.9 if table["hub_limit"] == 64 else 1.0)
+
+
+@pytest.fixture
+def run_sweep(gpu, monkeypatch, tmp_path):
+    """Sweep over given results of the checks, and return the exit status and the table's file."""
+    path = tmp_path / "package" / "tiles.json"
+    path.parent.mkdir()
+    table = tiles.changed(hub_limit=256, edges=2)
+    path.write_text(json.dumps(table))
+    monkeypatch.setattr(tiles, "PATH", path)
+    monkeypatch.setattr(candidates, "seconds", made_up_seconds)
+
+    def run(*results):
+        checked = [{"entry": ENTRY, "sizes": sizes, "error": error} for sizes, error in results]
+        monkeypatch.setattr(sweep, "check_all", lambda *_: checked)
+        code = sweep.main(["--out", str(tmp_path)])
+        assert list(path.parent.iterdir()) == [path] and tiles.changed() == table
+        return code, json.loads(path.read_text())
+
+    with tiles.use_table(table):
+        yield run
+
+
+def test_the_sweep_writes_the_fastest_sizes(run_sweep, tmp_path):
+    code, table = run_sweep((CLOSE, None), (FAST, None), (HUGE, None))
+    assert code == 0
+    assert table == tiles.changed(hub_limit=64, only=ENTRY, **FAST) | {"tuned_on": "stand-in"}
+    assert json.loads((tmp_path / "tiles.json").read_text()) == table
+
+
+def test_a_gain_within_the_noise_changes_no_entry(run_sweep):
+    assert run_sweep((CLOSE, None))[1]["tiles"] == tiles.changed()["tiles"]
+
+
+def test_a_wrong_candidate_fails_the_sweep_and_keeps_the_table(run_sweep, capsys):
+    assert run_sweep((FAST, None), (CLOSE, "off by 3")) == (1, tiles.changed())
+    assert "off by 3" in capsys.readouterr().out
+
+
+def test_a_sweep_with_no_time_keeps_the_table(run_sweep, monkeypatch):
+    monkeypatch.setenv(runner.DEADLINE, str(time.time()))
+    assert run_sweep((FAST, None)) == (1, tiles.changed())
+
+
+def test_the_check_tells_right_from_wrong(monkeypatch):
+    sizes = candidates.candidates("gate/32")[0]
+    assert candidates.check("gate/32", sizes) is None
+    right = kernels.gate_backward
+    monkeypatch.setattr(kernels, "gate_backward", lambda *args: [t * 1.001 for t in right(*args)])
+    assert "is off by" in candidates.check("gate/32", sizes)
+
+
+def test_every_entry_has_candidates_and_calls_to_time(monkeypatch):
+    launched = []
+    for name in kernels.__all__:  # The reference stands in: this is about which calls are timed.
+        function = getattr(candidates.cases.reference, name)
+        monkeypatch.setattr(kernels, name, function)
+    monkeypatch.setattr(candidates, "GRAPHS", ("20x2", "24x3"))
+    monkeypatch.setattr(candidates, "do_bench", lambda step, **_: launched.append(step()) or 4.0)
+    try:
+        for entry in tiles.changed()["tiles"]:
+            launched.clear()
+            assert candidates.candidates(entry)
+            assert candidates.seconds(entry) == pytest.approx(0.004 * len(launched) / 2)
+            assert launched
+    finally:
+        candidates._steps.cache_clear()
+
+
+@pytest.mark.slow
+def test_workers_check_candidates_until_the_deadline():
+    trials = [{"entry": "gate/32", "sizes": candidates.candidates("gate/32")[0]}]
+    assert list(sweep.check_all(trials, time.time() + LONG)) == [trials[0] | {"error": None}]
+    assert list(sweep.check_all(trials, time.time())) == []
