@@ -18,10 +18,10 @@ def small_hubs():
 
 @pytest.fixture
 def few_programs(small_hubs):
-    """In the interpreter, whose time goes by the program, also make the tiles large."""
+    """In the interpreter, whose time goes by the program, also make the tiles wide and short."""
     from nasc_kernels.backends.triton import tiles
 
-    sizes = {} if torch.cuda.is_available() else {"lanes": 4096}
+    sizes = {} if torch.cuda.is_available() else {"lanes": 4096, "edges": 2}
     with tiles.use_table(tiles.changed(**sizes)):
         yield
 
