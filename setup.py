@@ -17,6 +17,7 @@ from setuptools.errors import CompileError
 
 SOURCE = Path("csrc")
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall"]
+BY_HAND = ["-fno-tree-vectorize"]  # It would only vectorise the kernels' address arithmetic.
 
 
 def instruction_sets() -> dict[str, list[str]]:
@@ -47,7 +48,7 @@ class BuildWithNinja(build_ext):
         shared = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_paths()['include']}"]
         shared += [f"-DNASC_WITH_{name.upper()}" for name in sets]
         units = {
-            f"{path.stem}.{name}.o": (path, [f"-DNASC_ISA={name}", *extra])
+            f"{path.stem}.{name}.o": (path, [f"-DNASC_ISA={name}", *BY_HAND, *extra])
             for name, extra in sets.items()
             for path in sorted(SOURCE.glob("vector/*.cpp"))
         } | {f"{path.stem}.o": (path, shared) for path in sorted(SOURCE.glob("*.cpp"))}

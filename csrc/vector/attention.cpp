@@ -82,13 +82,8 @@ class Forward : Tile<T, kScore> {
   void add_tile(T* state, bool is_first) {
     const Index heads = in_.heads;
     T* lanes = lanes_.get();
-    auto request = [&](Index col) {
-      keys_.rows.prefetch(col);
-      if (!kV2) __builtin_prefetch(this->other_scores_ + col * heads);
-    };
     this->template fetch_keys<N>();
     for (Index h = 0; h < heads; ++h) {
-      this->look_ahead(h, 2 * heads, request);
       store(lanes + h * W, this->template scores<N>(h));
     }
     for (Index h = 0; h < heads; ++h) {
@@ -105,9 +100,8 @@ class Forward : Tile<T, kScore> {
       store(lanes + h * W, this->dropped(h, p));
     }
     for (Index h = 0; h < heads; ++h) {
-      this->look_ahead(heads + h, 2 * heads, request);
-      keys_.template add_weighted<N>(state, lanes + h * W, h * layout_.head,
-                                     (h + 1) * layout_.head);
+      keys_.template add_weighted<N, kV2 ? N / 2 : 0>(state, lanes + h * W, h * layout_.head,
+                                                      (h + 1) * layout_.head);
     }
   }
 

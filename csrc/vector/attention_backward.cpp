@@ -82,19 +82,14 @@ class ByTarget : Tile<T, kScore> {
 
   template <int N>
   void add_tile(const T* grad, T* state) {
-    const Index heads = in_.heads, head = layout_.head, steps = (kV2 ? 2 : 1) * heads;
+    const Index heads = in_.heads, head = layout_.head;
     const T* grad_weights = static_cast<const T*>(a_.grad_weights.data);
     T *p_lanes = lanes_.get(), *pdp_lanes = p_lanes + heads * W, *signs = pdp_lanes + heads * W;
     T *of_pdp = state + heads * W, *of_p = of_pdp + span_;
-    auto request = [&](Index col) {
-      keys_.rows.prefetch(col);
-      if (!kV2) __builtin_prefetch(this->other_scores_ + col * heads);
-    };
     this->template fetch_keys<N>();
     for (Index h = 0; h < heads; ++h) {
-      this->look_ahead(h, steps, request);
       store(p_lanes + h * W, this->template scores<N>(h));
-      store(pdp_lanes + h * W, keys_.template dots<N>(grad, h * head, (h + 1) * head));
+      store(pdp_lanes + h * W, keys_.template dots<N, kV2 ? 0 : N>(grad, h * head, (h + 1) * head));
       if (!kV2) store(signs + h * W, Vec<T>(this->positive_));
     }
     for (Index h = 0, at = 0; h < heads; ++h, at += W) {
@@ -115,15 +110,15 @@ class ByTarget : Tile<T, kScore> {
     }
     const T* minus_own = this->minus_own_.get();
     for (Index h = 0; kV2 && h < heads; ++h) {
-      this->look_ahead(heads + h, steps, request);
-      in_fours<N>([&](auto first, auto last) __attribute__((always_inline)) {
+      in_fours<N>([&](auto first, auto last) NASC_LAMBDA {
         constexpr int from = decltype(first)::value, count = decltype(last)::value - from;
         Vec<T> p[count], pdp[count];
         NASC_UNROLL
         for (int i = 0; i < count; ++i) {
           p[i] = splat(p_lanes[h * W + from + i]), pdp[i] = splat(pdp_lanes[h * W + from + i]);
         }
-        for (Index c = h * head, end = c + head; c < end; c += W) {
+        for (Index c = h * head; c < (h + 1) * head; c += W) {
+          keys_.template request<(N + from) / 2, (N + from + count) / 2>(c);
           const Vec<T> own = load(minus_own + c);
           Vec<T> sum_pdp = load(of_pdp + c), sum_p = load(of_p + c);
           NASC_UNROLL
@@ -208,24 +203,21 @@ class BySource : Tile<T, kScore> {
     const T* grad_weights = static_cast<const T*>(a_.grad_weights.data);
     T *mp_lanes = lanes_.get(), *ds_lanes = mp_lanes + heads * W, *signs = ds_lanes + heads * W;
     T *of_grad = state + heads * W, *of_ds = of_grad + layout_.size;
-    auto request = [&](Index col) {
-      kV2 ? keys_.rows.prefetch(col) : __builtin_prefetch(this->other_scores_ + col * heads);
-      grads_.rows.prefetch(col);
-      prefetch_bytes(records + col * stride, stride * sizeof(T));
-    };
     if (kV2) this->template fetch_keys<N>();
-    grads_.template fetch<N>(this->csr_.col + this->first_, this->count_);
+    grads_.template fetch<N>(this->col_, this->count_, this->upcoming_);
     const T* record[W];
     NASC_UNROLL
-    for (int i = 0; i < W; ++i) record[i] = records + this->col_of(i < N ? i : 0) * stride;
+    for (int i = 0; i < W; ++i) record[i] = records + this->col_[i < N ? i : 0] * stride;
     for (Index h = 0; h < heads; ++h) {
-      this->look_ahead(h, 2 * heads, request);
       store(mp_lanes + h * W, this->template scores<N>(h));
-      store(ds_lanes + h * W, grads_.template dots<N>(x, h * head, (h + 1) * head));
+      store(ds_lanes + h * W, grads_.template dots<N, N / 2>(x, h * head, (h + 1) * head));
       if (!kV2) store(signs + h * W, Vec<T>(this->positive_));
     }
     for (Index h = 0, at = 0; h < heads; ++h, at += W) {
       Vec<T> top, total, d, dp = load(ds_lanes + at);
+      for (int i = 0; h * kRecord * sizeof(T) % 64 == 0 && i < N; ++i) {
+        __builtin_prefetch(records + this->upcoming_[i] * stride + h * kRecord);
+      }
       first_three(record, h * kRecord, top, total, d);
       const Vec<T> p = where(this->valid_, exp_of_negative(load(mp_lanes + at) - top) / total);
       if (grad_weights) dp += this->by_id(grad_weights, h);
@@ -240,13 +232,13 @@ class BySource : Tile<T, kScore> {
     }
     const T* minus_own = this->minus_own_.get();
     for (Index h = 0; h < heads; ++h) {
-      this->look_ahead(heads + h, 2 * heads, request);
-      grads_.template add_weighted<N>(of_grad, mp_lanes + h * W, h * head, (h + 1) * head);
+      grads_.template add_weighted<N, N / 2>(of_grad, mp_lanes + h * W, h * head, (h + 1) * head);
       if constexpr (kV2) {
         Vec<T> ds[N];
         NASC_UNROLL
         for (int i = 0; i < N; ++i) ds[i] = splat(ds_lanes[h * W + i]);
-        for (Index c = h * head, end = c + head; c < end; c += W) {
+        for (Index c = h * head; c < (h + 1) * head; c += W) {
+          keys_.template request<N / 2, N>(c);
           const Vec<T> own = load(minus_own + c);
           Vec<T> sum = load(of_ds + c);
           NASC_UNROLL

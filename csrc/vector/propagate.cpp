@@ -56,7 +56,7 @@ class Gather {
       next[i] = x_ + col_[smaller(e + i + ahead_, last_)] * width;
       weight[i] = values_ ? splat(values_[e + i]) : splat(T(1));
     }
-    auto step = [&](Index c, auto fetch) __attribute__((always_inline)) {
+    auto step = [&](Index c, auto fetch) NASC_LAMBDA {
       Vec<T> group = weight[0] * fetch(row[0] + c);  // Summed on its own, for accuracy.
       NASC_UNROLL
       for (int i = 1; i < N; ++i) group = fma(weight[i], fetch(row[i] + c), group);

@@ -32,6 +32,7 @@ NASC_INLINE void prefetch_bytes(const void* from, Index bytes) {
   const char* start = static_cast<const char*>(from);
   for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(start + at);
   if (bytes % 64) __builtin_prefetch(start + bytes - 1);
+  asm volatile("");  // Or GCC takes a function that only prefetches for dead code.
 }
 
 template <class T>
@@ -48,15 +49,17 @@ class Rows {
 
   explicit operator bool() const { return array_.data; }
   Index count() const { return array_.size / width_; }
+  bool in_place() const { return in_place_; }
+
+  // Only for rows that are used in place.
+  NASC_INLINE T* address(Index row) const { return static_cast<T*>(array_.data) + row * width_; }
 
   NASC_INLINE const T* read(Index row, Index slot = 0) const {
-    return in_place_ ? static_cast<const T*>(array_.data) + row * width_ : convert_in(row, slot);
+    return in_place_ ? address(row) : convert_in(row, slot);
   }
 
   // Where to put a row, which `commit` then makes final.
-  NASC_INLINE T* draft(Index row) const {
-    return in_place_ ? static_cast<T*>(array_.data) + row * width_ : scratch_.get();
-  }
+  NASC_INLINE T* draft(Index row) const { return in_place_ ? address(row) : scratch_.get(); }
 
   NASC_INLINE void commit(Index row) const {
     if (!in_place_) convert_out(row);
@@ -71,7 +74,7 @@ class Rows {
 
   bool is_narrow() const { return array_.dtype == Dtype::bf16 || array_.dtype == Dtype::f16; }
 
-  __attribute__((noinline)) const T* convert_in(Index row, Index slot) const {
+  NASC_RARE const T* convert_in(Index row, Index slot) const {
     const Layout<T> l = layout_;
     T* const start = scratch_.get() + slot * l.size;
     with_stored<T>(array_, [&](const auto* data) {
@@ -89,7 +92,7 @@ class Rows {
     return start;
   }
 
-  __attribute__((noinline)) void convert_out(Index row) const {
+  NASC_RARE void convert_out(Index row) const {
     const Layout<T> l = layout_;
     const T* const start = scratch_.get();
     with_stored<T>(array_, [&](auto* data) {

@@ -14,6 +14,8 @@
 #include "../kernels.h"
 
 #define NASC_INLINE inline __attribute__((always_inline))
+#define NASC_LAMBDA __attribute__((always_inline))
+#define NASC_RARE __attribute__((noinline))  // Keeps an option's set-up out of the common path.
 #define NASC_UNROLL _Pragma("GCC unroll 16")
 #ifdef __clang__
 #define NASC_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)

@@ -7,13 +7,18 @@
 
 namespace nasc::NASC_ISA {
 
-template <class Kernel, class Args, class Work>
-void share_out(const Args& args, Index count, int threads, Work work) {
+// Calls `work(kernel, i, scratch)` for each i below `count`. Whatever a thread updates often
+// belongs in its scratch: near another thread's lines, the cores' prefetchers fight over them.
+template <class T, class Kernel, class Args, class Work>
+void share_out(const Args& args, Index count, Index scratch_size, int threads, Work work) {
   if (count == 0) return;
   Index next = 0;
   auto body = [&] {
     Kernel kernel(args);
-    for (Index i; (i = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < count;) work(kernel, i);
+    const Scratch<T> scratch(scratch_size);
+    for (Index i; (i = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < count;) {
+      work(kernel, i, scratch.get());
+    }
   };
   run_team(count > 1 ? threads : 1, [](void* f) { (*static_cast<decltype(body)*>(f))(); }, &body);
 }
@@ -29,13 +34,19 @@ class TaskSums {
         size_(out.size / (layout.heads * layout.channels) * layout.size),
         sums_(tasks * size_) {}
 
-  T* of(Index task) const { return sums_.get() + task * size_; }
+  Index size() const { return size_; }
+
+  // Moves a finished task's sums here, and leaves zeros.
+  void take(Index task, T* sums) const {
+    add_to(sums_.get() + task * size_, sums, size_);
+    clear(sums, size_);
+  }
 
   void finish() const {
     if (size_ == 0) return;
     const Scratch<double> total(size_);
     for (Index task = 0; task < tasks_; ++task) {
-      for (Index c = 0; c < size_; ++c) total.get()[c] += of(task)[c];
+      for (Index c = 0; c < size_; ++c) total.get()[c] += sums_.get()[task * size_ + c];
     }
     T* to = static_cast<T*>(out_.data);
     for (Index head = 0; head < size_; head += layout_.head) {
@@ -56,10 +67,12 @@ template <class T, class Kernel, class Args>
 void sweep_dense(const Args& args, Index rows, Layout<T> layout, int threads, Array total = {}) {
   const Schedule schedule(nullptr, rows, layout.size);
   const TaskSums<T> sums(schedule.num_tasks, total, layout);
-  share_out<Kernel>(args, schedule.num_tasks, threads, [&](Kernel& kernel, Index t) {
+  auto run_task = [&](Kernel& kernel, Index t, T* own_sums) {
     const Task task = schedule.tasks[t];
-    for (Index row = task.begin; row < task.end; ++row) kernel.row(row, sums.of(t));
-  });
+    for (Index row = task.begin; row < task.end; ++row) kernel.row(row, own_sums);
+    sums.take(t, own_sums);
+  };
+  share_out<T, Kernel>(args, schedule.num_tasks, sums.size(), threads, run_task);
   sums.finish();
 }
 
@@ -73,34 +86,33 @@ void sweep_sparse(const Args& args, const Csr& csr, Layout<T> layout, int thread
   const Schedule schedule(csr.rowptr, csr.rows, layout.size);
   const Index size = Kernel::state_size(args);
   const Scratch<T> partial(schedule.num_pieces * size);
-  share_out<Kernel>(args, schedule.num_pieces, threads, [&](Kernel& kernel, Index p) {
+  auto run_piece = [&](Kernel& kernel, Index p, T* state) {
     const Piece piece = schedule.pieces[p];
-    kernel.gather(piece.row, piece.begin, piece.end, partial.get() + p * size);
-  });
-
-  struct WithState : Kernel {
-    explicit WithState(const Args& args) : Kernel(args), state(Kernel::state_size(args)) {}
-    const Scratch<T> state;
+    kernel.gather(piece.row, piece.begin, piece.end, state);
+    __builtin_memcpy(partial.get() + p * size, state, size * sizeof(T));
   };
+  share_out<T, Kernel>(args, schedule.num_pieces, size, threads, run_piece);
+
   const TaskSums<T> sums(schedule.num_tasks, total, layout);
-  share_out<WithState>(args, schedule.num_tasks, threads, [&](WithState& kernel, Index t) {
+  auto run_task = [&](Kernel& kernel, Index t, T* state) {
     const Task task = schedule.tasks[t];
-    T* piece = partial.get() + task.first_piece * size;
+    T *piece = partial.get() + task.first_piece * size, *own_sums = state + size;
     for (Index row = task.begin; row < task.end; ++row) {
       const Index begin = csr.rowptr[row], end = csr.rowptr[row + 1];
-      T* state = kernel.state.get();
       if (end - begin <= kHubEntries) {
         kernel.gather(row, begin, end, state);
       } else {
-        state = piece;
+        __builtin_memcpy(state, piece, size * sizeof(T));
         piece += size;
         for (Index at = begin + kHubEntries; at < end; at += kHubEntries, piece += size) {
           kernel.merge(state, piece);
         }
       }
-      kernel.finish(row, state, sums.of(t));
+      kernel.finish(row, state, own_sums);
     }
-  });
+    sums.take(t, own_sums);
+  };
+  share_out<T, Kernel>(args, schedule.num_tasks, size + sums.size(), threads, run_task);
   sums.finish();
 }
 

@@ -10,26 +10,38 @@ namespace nasc::NASC_ISA {
 
 enum class Score { gat, gatv2, gatv2_with_edges };
 
-// One row, and the rows of up to a vector's worth of its neighbours.
+// The rows of a tile's neighbours. Each is read by two loops, and each loop asks memory for half
+// of the next tile's rows as it goes: requests made all at once would stall the arithmetic.
 template <class T>
 class Neighbours {
  public:
   static constexpr int W = kLanes<T>;
 
-  Neighbours(const Array& array, Layout<T> layout) : rows(array, layout, W), zeros_(layout.size) {}
+  Neighbours(const Array& array, Layout<T> layout) : rows_(array, layout, W), zeros_(layout.size) {}
 
-  // Spare lanes read zeros.
+  // Spare lanes read zeros. `upcoming` is the columns a tile from now.
   template <int N>
-  NASC_INLINE void fetch(const std::int32_t* col, int count) {
+  NASC_INLINE void fetch(const std::int32_t* col, int count, const std::int32_t* upcoming) {
+    if (!rows_.in_place()) return convert(col, count, N, upcoming);
     NASC_UNROLL
-    for (int i = 0; i < N; ++i) at[i] = i < count ? rows.read(col[i], i) : zeros_.get();
+    for (int i = 0; i < N; ++i) {
+      at[i] = i < count ? rows_.address(col[i]) : zeros_.get();
+      next_[i] = rows_.address(upcoming[i]);
+    }
   }
 
-  // Lane i is `own . at[i]` over one head.
-  template <int N>
+  template <int kFrom, int kTo>
+  NASC_INLINE void request(Index c) const {
+    NASC_UNROLL
+    for (int i = kFrom; i < kTo; ++i) __builtin_prefetch(next_[i] + c);
+  }
+
+  // Lane i is `own . at[i]` over one head. It requests the first `kRequests` rows.
+  template <int N, int kRequests>
   NASC_INLINE Vec<T> dots(const T* own, Index begin, Index end) const {
     Vec<T> sum[N] = {};
     for (Index c = begin; c < end; c += W) {
+      request<0, kRequests>(c);
       const Vec<T> factor = load(own + c);
       NASC_UNROLL
       for (int i = 0; i < N; ++i) sum[i] = fma(factor, load(at[i] + c), sum[i]);
@@ -37,13 +49,14 @@ class Neighbours {
     return sum_each<N>(sum);
   }
 
-  // `sum += weight[i] at[i]` over one head.
-  template <int N>
+  // `sum += weight[i] at[i]` over one head. It requests the rows from `kRequested` on.
+  template <int N, int kRequested>
   NASC_INLINE void add_weighted(T* sum, const T* weight, Index begin, Index end) const {
     Vec<T> factor[N];
     NASC_UNROLL
     for (int i = 0; i < N; ++i) factor[i] = splat(weight[i]);
     for (Index c = begin; c < end; c += W) {
+      request<kRequested, N>(c);
       Vec<T> tile = factor[0] * load(at[0] + c);  // Summed on its own, for accuracy.
       NASC_UNROLL
       for (int i = 1; i < N; ++i) tile = fma(factor[i], load(at[i] + c), tile);
@@ -51,11 +64,20 @@ class Neighbours {
     }
   }
 
-  const Rows<T> rows;
   const T* at[W];
 
  private:
+  NASC_RARE void convert(const std::int32_t* col, int count, int lanes,
+                         const std::int32_t* upcoming) {
+    for (int i = 0; i < lanes; ++i) {
+      if (i < count) rows_.prefetch(upcoming[i]);
+      next_[i] = at[i] = i < count ? rows_.read(col[i], i) : zeros_.get();
+    }
+  }
+
+  const Rows<T> rows_;
   const Scratch<T> zeros_;
+  const T* next_[W];
 };
 
 template <class T, Score kScore>
@@ -77,7 +99,7 @@ class Tile {
         edge_attr_(static_cast<const T*>(in.edge_attr.data)),
         own_scores_(static_cast<const T*>(own_key.data)),
         other_scores_(static_cast<const T*>(other_key.data)),
-        last_(csr.rowptr[csr.rows] - 1),
+        entries_(csr.rowptr[csr.rows]),
         edges_(kEdgeRows && !proj_.data ? in.edge_attr : Array{}, layout_, W),
         projected_(kEdgeRows ? W * layout_.size : 0),
         slopes_(2 * layout_.size) {
@@ -99,6 +121,8 @@ class Tile {
     for (first_ = begin; first_ < end; first_ += W) {
       count_ = smaller<Index>(W, end - first_);
       valid_ = first_lanes<T>(count_);
+      col_ = csr_.col + first_, upcoming_ = col_ + W;
+      if (first_ + 2 * W > entries_) pad_columns();
       if (in_.dropout.on) hash_ids();
       if (W == 8 && count_ <= 2) {
         visit(Count<2>{});
@@ -113,17 +137,8 @@ class Tile {
   // Points `keys_`, and the edges' rows, at this tile.
   template <int N>
   NASC_INLINE void fetch_keys() {
-    keys_.template fetch<N>(csr_.col + first_, count_);
+    keys_.template fetch<N>(col_, count_, upcoming_);
     for (int i = 0; kEdgeRows && i < N; ++i) edge_[i] = i < count_ ? edge_row(i) : keys_.at[i];
-  }
-
-  // The column of the entry that lane i will meet a tile from now.
-  NASC_INLINE Index upcoming(int i) const { return csr_.col[smaller(first_ + W + i, last_)]; }
-
-  // Spreads the requests for the next tile over the `steps` steps of this one.
-  template <class Request>
-  NASC_INLINE void look_ahead(Index step, Index steps, Request request) const {
-    for (Index i = step; i < count_; i += steps) request(upcoming(i));
   }
 
   // Minus LeakyReLU's argument. Never -0, so its sign bit says exactly that the argument is > 0.
@@ -142,7 +157,9 @@ class Tile {
     if constexpr (kV2) {
       const T *minus_own = minus_own_.get(), *steep = slopes_.get(), *flat = steep + layout_.size;
       Vec<T> sum[N] = {};
-      for (Index c = head * layout_.head, end = c + layout_.head; c < end; c += W) {
+      const Index begin = head * layout_.head;
+      for (Index c = begin; c < begin + layout_.head; c += W) {
+        keys_.template request<0, N / 2>(c);
         const Vec<T> own = load(minus_own + c), above = load(steep + c), below = load(flat + c);
         NASC_UNROLL
         for (int i = 0; i < N; ++i) {
@@ -153,6 +170,8 @@ class Tile {
       return sum_each<N>(sum);
     } else {
       Vec<T> z = own_scores_[row_ * in_.heads + head] + by_col<N>(other_scores_ + head, in_.heads);
+      for (int i = 0; head == 0 && i < N; ++i)
+        __builtin_prefetch(other_scores_ + upcoming_[i] * in_.heads);
       if (edge_attr_) z += by_id(edge_attr_, head);
       positive_ = z > 0;
       return positive_ ? z : z * T(in_.slope);
@@ -170,22 +189,21 @@ class Tile {
   NASC_INLINE Vec<T> by_col(const T* table, Index stride) const {
     Vec<T> value{};
     NASC_UNROLL
-    for (int i = 0; i < N; ++i) value[i] = table[col_of(i) * stride];
+    for (int i = 0; i < N; ++i) value[i] = table[col_[i] * stride];
     return value;
   }
 
-  NASC_INLINE Vec<T> by_id(const T* table, Index head) const {
+  NASC_RARE Vec<T> by_id(const T* table, Index head) const {
     Vec<T> value{};
     for (int i = 0; i < count_; ++i) value[i] = table[id_of(i) * in_.heads + head];
     return value;
   }
 
-  NASC_INLINE void put_by_id(T* table, Index head, Vec<T> value) const {
+  NASC_RARE void put_by_id(T* table, Index head, Vec<T> value) const {
     for (int i = 0; i < count_; ++i) table[id_of(i) * in_.heads + head] = value[i];
   }
 
   // Spare lanes repeat the last edge.
-  NASC_INLINE Index col_of(int i) const { return csr_.col[first_ + smaller(i, count_ - 1)]; }
   NASC_INLINE Index id_of(int i) const { return csr_.ids[first_ + smaller(i, count_ - 1)]; }
 
   const Attention in_;
@@ -197,12 +215,19 @@ class Tile {
   const Scratch<T> minus_own_;
   const T *const edge_attr_, *const own_scores_, *const other_scores_;
   const T *own_row_ = nullptr, *edge_[W];
+  const std::int32_t *col_, *upcoming_;  // A vector's worth of valid columns each.
   Index row_, first_;
   int count_;
   Mask<T> valid_, positive_;  // The second is GAT's z > 0, for the head last scored.
 
  private:
-  NASC_INLINE void hash_ids() {
+  // Near the pattern's end, where reading on would leave the array.
+  NASC_RARE void pad_columns() {
+    for (int i = 0; i < W; ++i) last_columns_[i] = col_[smaller(i, count_ - 1)];
+    col_ = upcoming_ = last_columns_;
+  }
+
+  NASC_RARE void hash_ids() {
     Hash<T> low{}, high{};
     NASC_UNROLL
     for (int i = 0; i < W; ++i) low[i] = id_of(i), high[i] = id_of(i) >> 32;
@@ -223,7 +248,8 @@ class Tile {
     return row;
   }
 
-  const Index last_;
+  const Index entries_;
+  std::int32_t last_columns_[W];
   const Rows<T> edges_;
   const Scratch<T> projected_, slopes_;
   Hash<T> hash_keys_;
