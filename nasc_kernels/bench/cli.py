@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from nasc_kernels.bench import plot, process, report, results, scaling
 from nasc_kernels.bench.cases import BASELINES, LAYERS
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _check_outputs(args)
         _run(args, words)
     except (BenchmarkError, OSError) as error:
-        print(f"nasc-bench: error: {error}", file=sys.stderr)
+        tqdm.write(f"nasc-bench: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -1,7 +1,7 @@
 """The rules that every command follows: prove, compare, weigh, then time in turns."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ TOLERANCES = {
     torch.bfloat16: (3e-2, 1.5e-1),
 }
 
+_ERRORS = ("output_error", "gradient_error")
 _LONG_STEP = 0.5  # seconds, beside which the memory profiler's own cost is nothing
 
 
@@ -78,21 +79,32 @@ def on_kernels(label: str, step: Callable[[], Any]) -> Any:
     return result
 
 
-def compare(label: str, entry: Entry, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+def compare(
+    label: str,
+    entry: Entry,
+    found: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    baselines: Iterable[Entry] = (),
+) -> None:
     """Record how far an output and its gradients are from the expected ones.
 
     A wrong fused result ends the run. An inexact baseline is marked and stays in the contest.
+    Where half precision takes even the best of `baselines` near the tolerance, as in a gradient
+    that mostly cancels, the fused result may be twice as far off as that one.
     """
     errors = [_relative_error(a, b) for a, b in zip(found, expected, strict=True)]
-    worst = errors[0], max(errors[1:], default=0.0)
-    agrees = all(map(float.__le__, worst, TOLERANCES[found[0].dtype]))
+    worst, agrees = (errors[0], max(errors[1:], default=0.0)), True
+    others = [other.record for other in baselines if entry.ours and not other.ours]
+    for key, error, limit in zip(_ERRORS, worst, TOLERANCES[found[0].dtype], strict=True):
+        best = min((other[key] for other in others if other.get(key) is not None), default=0.0)
+        agrees &= error <= max(limit, 2 * best)
+        entry.record[key] = error if math.isfinite(error) else None
+    entry.record["agrees"] = agrees
     if entry.ours and not agrees:
         raise BenchmarkError(
             f"{label}: the fused result differs from the unfused one, "
             f"by {worst[0]:.1e} in the output and {worst[1]:.1e} in a gradient"
         )
-    finite = [error if math.isfinite(error) else None for error in worst]
-    entry.record.update(agrees=agrees, output_error=finite[0], gradient_error=finite[1])
 
 
 def race(entries: Mapping[Any, Entry], device: torch.device, budget: float, least: int = 3) -> None:

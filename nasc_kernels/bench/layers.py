@@ -115,7 +115,7 @@ def enter(
         if found is not None and expected is None and not entry.ours:
             expected = found
         if found is not None and expected is not None:
-            entry.run(partial(compare, label, entry, found, expected))
+            entry.run(partial(compare, label, entry, found, expected, entries.values()))
     return entries
 
 

@@ -68,11 +68,11 @@ def _measure(args: Namespace, graph: Workload, preset: str, x: Tensor, labels: T
         for kind in (STOCK, FUSED, FUSED_DENSE):
             module = _stock(model) if kind == STOCK else model
             forward = forwards[name, kind] = partial(module, features.get(kind, x), edge_index)
-            entry = Entry(kind != STOCK, partial(train, optimizer, forward, labels))
+            step = partial(train, optimizer, forward, labels)
+            entry = epochs[name, kind] = Entry(kind != STOCK, step)
             check = partial(results, model, forward, labels)
             if found := entry.run(partial(on_kernels, name, check) if entry.ours else check):
-                compare(f"{name} on {graph.name}", entry, found, expected)
-            epochs[name, kind] = entry
+                compare(f"{name} on {graph.name}", entry, found, expected, [epochs[name, STOCK]])
 
     inferences = {key: Entry(epochs[key].ours, forward) for key, forward in forwards.items()}
     for phase, entries in (("epoch", epochs), ("inference", inferences)):

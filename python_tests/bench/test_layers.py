@@ -6,7 +6,7 @@ import torch
 import nasc_kernels as nk
 from nasc_kernels.bench import cases, layer_tables
 from nasc_kernels.bench.cases import CSR, DGL, FUSED, PYG, Shape, make_case
-from nasc_kernels.bench.contest import BenchmarkError
+from nasc_kernels.bench.contest import BenchmarkError, Entry, compare
 from nasc_kernels.bench.graphs import Workload, generate
 from nasc_kernels.bench.layers import enter, measure
 
@@ -72,6 +72,18 @@ def test_a_wrong_fused_result_ends_the_run_but_a_wrong_baseline_is_marked(change
     spoil(case, FUSED, change)
     with pytest.raises(BenchmarkError, match="GCNConv on 300x10: the fused result differs"):
         enter(case, [FUSED, PYG])
+
+
+def test_in_half_precision_the_best_baseline_sets_the_limit():
+    def judge(entry, gradient, baselines=()):
+        found = [torch.ones(4).bfloat16(), torch.full((4,), gradient).bfloat16()]
+        compare("case", entry, found, [torch.ones(4)] * 2, baselines)
+        return entry
+
+    baselines = [judge(Entry(False), 1.25), judge(Entry(False), 3.0)]
+    assert judge(Entry(True), 1.375, baselines).record["agrees"]
+    with pytest.raises(BenchmarkError, match="differs"):
+        judge(Entry(True), 1.75, baselines)
 
 
 def test_a_fallback_is_never_timed_as_fused():
