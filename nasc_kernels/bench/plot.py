@@ -61,7 +61,7 @@ def _figure(rows: list[Row], key: str, unit: str, best: str) -> Any:
         Line2D([], [], color=_GREY, marker="o", label=f"over the {best} unfused contender"),
         Line2D([], [], color=_GREY, ls=":", label="over stock PyG"),
     ]
-    place = {"loc": "center left", "bbox_to_anchor": (_LEFT - 0.012, 0.865)}
+    place: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (_LEFT - 0.012, 0.865)}
     figure.legend(handles=handles, ncols=max(4, len(handles) // 2), frameon=False, **place)
     return figure
 
