@@ -66,7 +66,7 @@ class NeighborSampler:
             num_cols=size,
             drop_loops=gcn_norm,
             added_loops=size if gcn_norm else 0,  # An added loop is the last entry of its row.
-            is_sorted=graph._sorted_by == 1,
+            is_sorted=bool(graph._is_sorted[1]),
             num_loops=graph._num_loops,
         )
         backend = backends.select(backends.chosen(), graph.device.type, torch.float32)
