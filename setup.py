@@ -22,7 +22,8 @@ BY_HAND = ["-fno-tree-vectorize"]  # It would only vectorise the kernels' addres
 
 def instruction_sets() -> dict[str, list[str]]:
     """Each namespace that csrc/vector is compiled into, with its flags."""
-    if platform.machine().lower() in ("x86_64", "amd64"):
+    machine = os.environ.get("NASC_MACHINE", platform.machine())  # Set it to cross-compile.
+    if machine.lower() in ("x86_64", "amd64"):
         return {"baseline": [], "avx2": ["-mavx2", "-mfma", "-mf16c"]}
     return {"baseline": []}
 

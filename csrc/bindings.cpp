@@ -1,5 +1,5 @@
-// The Python module. It sees addresses and sizes only, so it includes no torch header.
-// nasc_kernels/backends/cpu passes each argument struct as a tuple of its fields.
+// The Python module. It asks a tensor for its address and size through Python, so it includes no
+// torch header. nasc_kernels/backends/cpu passes each argument struct field by field.
 #include <pybind11/pybind11.h>
 
 #include <cstdlib>
@@ -13,6 +13,15 @@ namespace py = pybind11;
 using namespace nasc;
 
 namespace {
+
+PyObject *float64, *bfloat16, *float16;  // torch's dtypes, which are never freed.
+
+// `owner.name`, with the name interned once.
+#define NASC_ATTR(owner, name)                               \
+  [](py::handle of) -> py::object {                          \
+    static PyObject* key = PyUnicode_InternFromString(name); \
+    return of.attr(py::handle(key));                         \
+  }(owner)
 
 // Converts to the type of whichever field it initialises.
 struct Field {
@@ -45,14 +54,26 @@ T from_tuple(const py::tuple& items, Fields... fields) {
 
 template <class T>
 Field::operator T() const {
-  if constexpr (std::is_pointer_v<T>) {
-    return reinterpret_cast<T>(value.cast<std::uintptr_t>());
-  } else if constexpr (std::is_enum_v<T>) {
-    return static_cast<T>(value.cast<int>());
-  } else if constexpr (std::is_arithmetic_v<T>) {
+  if constexpr (std::is_arithmetic_v<T>) {
     return value.cast<T>();
+  } else if (value.is_none()) {
+    return T{};
+  } else if constexpr (std::is_pointer_v<T>) {
+    return reinterpret_cast<T>(NASC_ATTR(value, "data_ptr")().template cast<std::uintptr_t>());
+  } else if constexpr (std::is_same_v<T, Array>) {
+    const PyObject* dtype = NASC_ATTR(value, "dtype").ptr();
+    const Dtype narrow = dtype == bfloat16  ? Dtype::bf16
+                         : dtype == float16 ? Dtype::f16
+                                            : Dtype::f32;
+    return {*this, dtype == float64 ? Dtype::f64 : narrow, Field{NASC_ATTR(value, "numel")()}};
+  } else if constexpr (std::is_same_v<T, Csr>) {
+    return {Field{NASC_ATTR(value, "rowptr")}, Field{NASC_ATTR(value, "col")},
+            Field{NASC_ATTR(value, "ids")}, Field{NASC_ATTR(value, "num_rows")}};
+  } else if constexpr (std::is_same_v<T, Dropout>) {
+    const std::uint64_t* seed = Field{NASC_ATTR(value, "seed")};
+    return {true, *seed, Field{NASC_ATTR(value, "threshold")}, Field{NASC_ATTR(value, "scale")}};
   } else {
-    return value.is_none() ? T{} : from_tuple<T>(value.cast<py::tuple>());
+    return from_tuple<T>(value.cast<py::tuple>());
   }
 }
 
@@ -94,6 +115,9 @@ PYBIND11_MODULE(_C, module) {
 #else
   module.attr("THREADED") = false;
 #endif
+  module.def("set_dtypes", [](py::handle f64, py::handle bf16, py::handle f16) {
+    float64 = f64.ptr(), bfloat16 = bf16.ptr(), float16 = f16.ptr();
+  });
   def(module, "build_csr", build_csr);
   def(module, "edge_values", edge_values);
   def(module, "same_bytes", same_bytes);

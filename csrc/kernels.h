@@ -33,7 +33,6 @@ struct Dropout {
 
 struct Mix {
   Array x, h, logits;
-  bool by_channel;
   double a, b;
 };
 

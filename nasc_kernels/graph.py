@@ -56,20 +56,20 @@ class Graph:
     """
 
     def __init__(self, edge_index: Tensor, num_nodes: int | tuple[int, int] | None = None) -> None:
-        sorted_by = None
         if isinstance(edge_index, EdgeIndex):
-            sorted_by = {None: None, "row": 0, "col": 1}[edge_index.sort_order]
             if num_nodes is None and None not in edge_index.sparse_size():
                 num_nodes = edge_index.sparse_size()
             edge_index = edge_index.as_tensor()
         check_edge_index(edge_index)
-        sizes = None if num_nodes is None else _as_sizes(num_nodes)
+        if edge_index.is_meta:
+            raise ValueError("edge_index is on the meta device, where it has no indices to check")
+        sizes = None if num_nodes is None else as_sizes("num_nodes", num_nodes)
         with torch.inference_mode(False):  # A graph made in inference may be used in training.
             self._edges = edge_index.to(
                 torch.int32, copy=True, memory_format=torch.contiguous_format
             )
         # This waits for the device, so the copy is then ready for any stream.
-        lowest, highest, self._num_loops = _summarise(edge_index)
+        lowest, highest, self._num_loops, self._is_sorted = _summarise(edge_index)
         if sizes is None:
             sizes = (min(max(highest) + 1, MAX_NODES),) * 2
         for side in (0, 1):
@@ -80,7 +80,6 @@ class Graph:
                     f"[0, {sizes[side]}) of nodes"
                 )
         self._sizes = sizes
-        self._sorted_by = sorted_by
         self._forms: dict[Any, Any] = {}
         if self._edges.numel():
             _owners[self._edges.device, self._edges.data_ptr()] = self
@@ -116,13 +115,14 @@ class Graph:
         if rowptr.numel() == 0:
             raise ValueError("rowptr must hold at least the leading 0, got shape [0]")
         num_targets = rowptr.numel() - 1
-        sizes = _as_sizes((num_targets if num_sources is None else num_sources, num_targets))
+        sizes = (
+            as_sizes("num_sources", num_targets if num_sources is None else num_sources)[0],
+            num_targets,
+        )
         _check_edge_count(col.numel())
         _check_csr(rowptr, col, sizes[0])
         targets = torch.repeat_interleave(rowptr.diff(), output_size=col.numel())
-        graph = cls(torch.stack([col, targets.to(col.dtype)]), sizes)
-        graph._sorted_by = 1
-        return graph
+        return cls(torch.stack([col, targets.to(col.dtype)]), sizes)
 
     @classmethod
     def from_dgl(cls, graph: Any) -> Graph:
@@ -157,13 +157,13 @@ class Graph:
         """A new int64 `[2, edges]` tensor of the edges, in their original order."""
         return self._edges.long()
 
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> Graph:
+    def to(self, device: torch.device | str) -> Graph:
         """Return this graph on `device`: itself if it is there already."""
-        edges = self._edges.to(device, non_blocking=non_blocking and self.device.type == "cpu")
-        return self if edges is self._edges else _restore(edges, self._sizes, self._sorted_by)
+        edges = self._edges.to(device)
+        return self if edges is self._edges else Graph(edges, self._sizes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._edges, self._sizes, self._sorted_by)
+        return Graph, (self._edges, self._sizes)
 
     def __repr__(self) -> str:
         return (
@@ -189,12 +189,6 @@ def check_edge_index(edge_index: Tensor) -> None:
         _check_edge_count(edge_index.size(1))
 
 
-def _restore(edges: Tensor, sizes: tuple[int, int], sorted_by: int | None) -> Graph:
-    graph = Graph(edges, sizes)
-    graph._sorted_by = sorted_by
-    return graph
-
-
 def _check_index_tensor(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
@@ -209,29 +203,34 @@ def _check_edge_count(count: int) -> None:
         raise ValueError(f"the graph has {count} edges; the limit is {MAX_EDGES}")
 
 
-def _as_sizes(num_nodes: Any) -> tuple[int, int]:
+def as_sizes(name: str, num_nodes: Any) -> tuple[int, int]:
     pair = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
     try:
         sources, targets = map(operator.index, pair)
     except (TypeError, ValueError):
         raise TypeError(
-            f"the number of nodes must be an integer or a pair of them, got {num_nodes!r}"
+            f"{name} must be an integer, or a pair for sources and targets, got {num_nodes!r}"
         ) from None
     if min(sources, targets) < 0 or max(sources, targets) > MAX_NODES:
-        raise ValueError(f"the number of nodes must be in [0, {MAX_NODES}], got {num_nodes}")
+        raise ValueError(f"{name} must be in [0, {MAX_NODES}], got {num_nodes}")
     return sources, targets
 
 
-def _summarise(edge_index: Tensor) -> tuple[list[int], list[int], int | None]:
-    """Each side's lowest and highest index and, off the CPU, the loop count, in one transfer."""
+def _summarise(edge_index: Tensor) -> tuple[list[int], list[int], int | None, list[int]]:
+    """Each side's lowest and highest index, the loop count, and whether each side is sorted.
+
+    The last two spare a GPU further waits and sorts, so they come in the same transfer. The CPU's
+    counting sort has no use for them.
+    """
     if edge_index.size(1) == 0:
-        return [0, 0], [-1, -1], 0
-    sources, targets = edge_index.unbind()
-    facts = [*sources.aminmax(), *targets.aminmax()]
-    if not edge_index.is_cpu:
-        facts.append((sources == targets).sum())
-    values = torch.stack(facts).tolist()
-    return values[0:4:2], values[1:4:2], None if edge_index.is_cpu else values[4]
+        return [0, 0], [-1, -1], 0, [True, True]
+    lowest, highest = edge_index.amin(1), edge_index.amax(1)
+    if edge_index.is_cpu:
+        return lowest.tolist(), highest.tolist(), None, [False, False]
+    loops = (edge_index[0] == edge_index[1]).sum(0, keepdim=True)
+    ascending = (edge_index[:, 1:] >= edge_index[:, :-1]).all(1)
+    values = torch.cat([lowest, highest, loops, ascending]).tolist()
+    return values[:2], values[2:4], values[4], values[5:]
 
 
 def _check_csr(rowptr: Tensor, col: Tensor, num_sources: int) -> None:

@@ -10,11 +10,11 @@ namespace {
 template <class T>
 class MixRows {
  public:
-  MixRows(const Mix& mix, Layout<T> layout)
+  MixRows(const Mix& mix, Layout<T> layout, bool gate_a_channel)
       : x(mix.x, layout),
         h(mix.h, layout),
-        by_channel(mix.by_channel ? mix.logits : Array{}, layout),
-        by_node_(mix.by_channel ? nullptr : static_cast<const T*>(mix.logits.data)),
+        by_channel(gate_a_channel ? mix.logits : Array{}, layout),
+        by_node_(gate_a_channel ? nullptr : static_cast<const T*>(mix.logits.data)),
         a_(mix.a),
         b_(mix.b) {}
 
@@ -39,7 +39,7 @@ class Epilogue {
         bias_(a.bias, layout_),
         y_(a.y, layout_),
         out_(a.out, layout_),
-        mix_(a.mix, layout_) {}
+        mix_(a.mix, layout_, a.mix.logits.size == a.y.size) {}
 
   NASC_INLINE void row(Index row, T*) const {
     const bool gated = bool(mix_.by_channel);
@@ -133,8 +133,8 @@ class GateBackward {
         grad_h_(a.grad_h, layout_),
         to_h_(a.to_h, layout_),
         to_x_(a.to_x, layout_),
-        to_logits_(a.mix.by_channel ? a.third : Array{}, layout_),
-        mix_(a.mix, layout_) {}
+        to_logits_(a.gate.data ? Array{} : a.third, layout_),
+        mix_(a.mix, layout_, !a.gate.data) {}
 
   NASC_INLINE void row(Index row, T* sums) const {
     to_logits_ ? run<true>(row, sums) : run<false>(row, sums);
@@ -199,7 +199,7 @@ void epilogue_backward(const EpilogueBackwardArgs& a, int threads) {
 }
 
 void gate_backward(const GateBackwardArgs& a, int threads) {
-  dispatch<GateBackward>(a, a.grad_skip, threads, a.mix.by_channel ? Array{} : a.third);
+  dispatch<GateBackward>(a, a.grad_skip, threads, a.gate.data ? a.third : Array{});
 }
 
 }  // namespace nasc::NASC_ISA

@@ -15,8 +15,8 @@ class Gather {
       : layout_(a.width),
         col_(a.csr.col),
         last_(a.csr.rowptr[a.csr.rows] - 1),
-        // About 4 KB in flight: enough to cover memory's latency, and well inside the cache.
-        ahead_(larger<Index>(kGroup, smaller<Index>(32, 4096 / (a.width * sizeof(Stored))))),
+        // About 8 KB in flight: enough to cover memory's latency, and well inside the cache.
+        ahead_(larger<Index>(kGroup, smaller<Index>(32, 8192 / (a.width * sizeof(Stored))))),
         values_(static_cast<const T*>(a.values.data)),
         x_(static_cast<const Stored*>(a.x.data)),
         x_end_(x_ + a.x.size) {}

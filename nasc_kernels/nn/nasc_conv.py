@@ -20,10 +20,10 @@ from nasc_kernels.nn.routing import (
     is_flipped,
     is_plain_linear,
     is_plain_relu,
+    products_are_plain,
 )
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.epilogue import epilogue
-from nasc_kernels.ops.modes import in_autocast
 from nasc_kernels.ops.nasc_layer import nasc_layer
 from nasc_kernels.ops.nasc_propagate import propagate_with_skip, shares_of
 from nasc_kernels.ops.preparation import COMPLETE, KEEP
@@ -155,15 +155,8 @@ class NASCConv(MessagePassing):
 
     def _is_one_op(self) -> bool:
         """Whether nothing stands between, or listens to, the steps of the layer."""
-        return (
-            self.norm is None
-            and self.lin_skip is None
-            and not self.dense
-            and not in_autocast()
-            and is_plain_linear(self.lin)
-            and is_plain_linear(self.lin_root)
-            and (self.lin_root is None or self.lin_root.bias is None)
-        )
+        direct = self.norm is None and self.lin_skip is None and not self.dense
+        return direct and products_are_plain(self.lin, self.lin_root)
 
     def _propagate_and_skip(self, args: SkipArgs) -> tuple[Tensor, Tensor | None]:
         if self.skip == "nasc":

@@ -12,7 +12,7 @@ from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
 from torch_geometric.typing import SparseTensor
 
 from nasc_kernels.graph import Graph
-from nasc_kernels.ops.modes import in_transform
+from nasc_kernels.ops.modes import in_autocast, in_transform
 from nasc_kernels.ops.records import record_fallback
 
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
@@ -64,7 +64,13 @@ def is_plain_linear(module: torch.nn.Module | None) -> bool:
         return True
     stock = _acts_as(module, Linear) or _acts_as(module, torch.nn.Linear)
     watched = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
-    return stock and not watched and not _has_hooks(module)
+    return stock and not watched and not _has_hooks(module) and _is_dense(module.weight)
+
+
+def products_are_plain(lin: Any, lin_root: Any) -> bool:
+    """Whether an op may compute `lin(h) + lin_root(x)` itself, from the weights."""
+    plain = is_plain_linear(lin) and is_plain_linear(lin_root) and not in_autocast()
+    return plain and (lin_root is None or lin_root.bias is None)
 
 
 def is_plain_relu(module: Any) -> bool:
@@ -78,6 +84,11 @@ def _has_hooks(module: torch.nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def _is_dense(weight: Any) -> bool:
+    """A tensor subclass, such as a quantised weight, may define only what a linear layer calls."""
+    return torch.compiler.is_compiling() or type(weight) in (Tensor, torch.nn.Parameter)
 
 
 def _acts_as(module: torch.nn.Module | None, cls: Any) -> bool:

@@ -111,8 +111,11 @@ class Adjacency(Topology):
             count = self.csr(False, factors.weight is not None).rowptr.diff().to(self._dtype)
         if args.sym:
             degree = count if factors.weight is None else self._row_sums(factors.weight)
-            isolated = degree == 0
-            root = degree.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
+            if factors.weight is None and self.num_loops == self.num_targets:
+                root = degree.rsqrt()
+            else:
+                isolated = degree == 0
+                root = degree.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
             # A source that is no target has at most its own loop, as in the square graph.
             lone = 0.0 if self.loops == KEEP else 1.0 if factors.weight is None else args.fill**-0.5
             factors.inverse_root_degree = factors.target_scale = root

@@ -17,8 +17,9 @@ from nasc_kernels.backends.interface import Attention, Backend, wide_dtype
 from nasc_kernels.graph import Graph
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.dropout import draw_seed, dropout_of
+from nasc_kernels.ops.op import Grads, Op, Tensors
 from nasc_kernels.ops.preparation import KEEP, REPLACE, Topology, edge_tensor, resolve
-from nasc_kernels.ops.registration import Grads, Tensors, define
+from nasc_kernels.ops.registration import register
 
 MAX_PROJECTED_EDGE_DIM = 16
 
@@ -239,13 +240,15 @@ def _backward(
     return result | found._asdict()
 
 
-_op = define(
-    "attention",
-    _Args,
-    forward=_forward,
-    fake=_fake,
-    backward=_backward,
-    differentiable=2,
-    saved_outputs=[2],
-    unsaved=lambda a: ("bias", "addend"),
+_op = register(
+    Op(
+        "attention",
+        _Args,
+        forward=_forward,
+        fake=_fake,
+        backward=_backward,
+        differentiable=2,
+        saved_outputs=[2],
+        unsaved=lambda a: ("bias", "addend"),
+    )
 )

@@ -12,7 +12,8 @@ from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, Dropout, Mix
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.dropout import draw_seed, dropout_of
-from nasc_kernels.ops.registration import Grads, Tensors, define
+from nasc_kernels.ops.op import Grads, Op, Tensors
+from nasc_kernels.ops.registration import register
 
 
 def epilogue(
@@ -69,15 +70,17 @@ def _backward(
     return result
 
 
-_op = define(
-    "epilogue",
-    _Args,
-    forward=_forward,
-    fake=lambda a: [a.y.new_empty(a.y.shape, dtype=_out_dtype(a)), fake_bits(a.y, *a.y.shape)],
-    backward=_backward,
-    differentiable=1,
-    saved_outputs=[1],
-    unsaved=lambda a: ("y", "addend"),
-    is_layer=False,
-    piecewise_linear=True,
+_op = register(
+    Op(
+        "epilogue",
+        _Args,
+        forward=_forward,
+        fake=lambda a: [a.y.new_empty(a.y.shape, dtype=_out_dtype(a)), fake_bits(a.y, *a.y.shape)],
+        backward=_backward,
+        differentiable=1,
+        saved_outputs=[1],
+        unsaved=lambda a: ("y", "addend"),
+        is_layer=False,
+        piecewise_linear=True,
+    )
 )

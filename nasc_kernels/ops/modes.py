@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -30,8 +30,14 @@ def in_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+def for_keeps() -> AbstractContextManager[None]:
+    """Make plain tensors that can outlive the caller's inference mode or transform."""
+    return (
+        _outside_modes() if torch.is_inference_mode_enabled() or in_transform() else nullcontext()
+    )
+
+
 @contextmanager
-def for_keeps() -> Iterator[None]:
-    """Make plain tensors that can outlive the caller's inference mode, transform or graph."""
+def _outside_modes() -> Iterator[None]:
     with torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
         yield

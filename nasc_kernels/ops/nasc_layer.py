@@ -7,6 +7,7 @@ h, the gate's logits and one bit an element.
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from nasc_kernels.backends.memory import empty
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.dropout import draw_seed, dropout_of
 from nasc_kernels.ops.epilogue import fake_bits, masked_grad
-from nasc_kernels.ops.registration import Grads, Tensors, define
+from nasc_kernels.ops.op import Grads, Op, Tensors
+from nasc_kernels.ops.registration import register
 from nasc_kernels.ops.skip import (
     RowGrads,
     SkipArgs,
@@ -96,6 +98,10 @@ def _fake(a: Any) -> Tensors:
     return a.x.new_empty(shape), a.x.new_empty(a.num_targets, a.x.size(1)), fake_logits(a), bits
 
 
+def _rows(start: int, end: int, tensor: Tensor) -> Tensor:
+    return tensor if start == 0 and end >= tensor.size(0) else tensor[start:end]
+
+
 def _backward(
     backend: Backend, a: Any, outputs: Tensors, grads: Tensors, needs: Collection[str]
 ) -> Grads:
@@ -116,20 +122,20 @@ def _backward(
     passes_through = a.gate is None and a.root_weight is None
     block = max(_BLOCK_BYTES[h.is_cpu] // (max(h.size(1), grad.size(1)) * h.itemsize), _MIN_ROWS)
     for start in range(0, max(a.num_targets, 1), block):
-        rows = slice(start, start + block)
-        grad_y = grad_out = grad[rows]
+        rows = partial(_rows, start, start + block)
+        grad_y = grad_out = rows(grad)
         if bits is not None and _has_bits(a):
-            grad_y = masked_grad(backend, grad_y, bits[rows], dropout_of(a.p, a.seed), grad.dtype)
+            grad_y = masked_grad(backend, grad_y, rows(bits), dropout_of(a.p, a.seed), grad.dtype)
         if "weight" in needs:
-            add("weight", grad_y.T @ h[rows])
+            add("weight", grad_y.T @ rows(h))
         if "root_weight" in needs:
-            add("root_weight", grad_y.T @ x_dst[rows])
+            add("root_weight", grad_y.T @ rows(x_dst))
         if "bias" in needs:
             add("bias", grad_y.sum(0, dtype=wide))
         if not goes_on:
             continue
-        to_h, to_x = torch.mm(grad_y, a.weight, out=grad_h[rows]), buffers[1][rows]
-        mix = Mix(x_dst[rows], h[rows], None if logits is None else logits[rows])
+        to_h, to_x = torch.mm(grad_y, a.weight, out=rows(grad_h)), rows(buffers[1])
+        mix = Mix(rows(x_dst), rows(h), None if logits is None else rows(logits))
         found = mix_backward(backend, a, mix, grad_out, to_h, to_h, to_x)
         to_h.copy_(found.h)  # Free where the back end has reused the buffer.
         if found.gate is not None:
@@ -148,12 +154,14 @@ def _backward(
     return propagate_back(backend, a, needs, row_grads, buffers) | result
 
 
-_op = define(
-    "nasc_layer",
-    _Args,
-    forward=_forward,
-    fake=_fake,
-    backward=_backward,
-    differentiable=1,
-    saved_outputs=[1, 2, 3],
+_op = register(
+    Op(
+        "nasc_layer",
+        _Args,
+        forward=_forward,
+        fake=_fake,
+        backward=_backward,
+        differentiable=1,
+        saved_outputs=[1, 2, 3],
+    )
 )

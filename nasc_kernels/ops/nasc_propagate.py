@@ -9,7 +9,8 @@ from torch import Tensor
 from nasc_kernels.backends.interface import Backend, Mix
 from nasc_kernels.graph import Graph
 from nasc_kernels.ops import checks
-from nasc_kernels.ops.registration import Grads, Tensors, define
+from nasc_kernels.ops.op import Grads, Op, Tensors
+from nasc_kernels.ops.registration import register
 from nasc_kernels.ops.skip import (
     RowGrads,
     Shares,
@@ -87,13 +88,15 @@ def _backward(
     return propagate_back(backend, a, needs, rows, buffers)
 
 
-_op = define(
-    "nasc_propagate",
-    SkipArgs,
-    forward=lambda backend, a: propagate_and_gate(backend, a, with_skip=True),
-    fake=_fake,
-    backward=_backward,
-    differentiable=2,
-    saved_outputs=[0, 2],
-    unsaved=lambda a: ("x", "x_dst") if a.gate is None and a.keep else (),
+_op = register(
+    Op(
+        "nasc_propagate",
+        SkipArgs,
+        forward=lambda backend, a: propagate_and_gate(backend, a, with_skip=True),
+        fake=_fake,
+        backward=_backward,
+        differentiable=2,
+        saved_outputs=[0, 2],
+        unsaved=lambda a: ("x", "x_dst") if a.gate is None and a.keep else (),
+    )
 )

@@ -94,7 +94,7 @@ class Topology:
                     num_cols=graph._sizes[1 - side],
                     drop_loops=drop_loops,
                     added_loops=self.num_loops,
-                    is_sorted=graph._sorted_by == side,
+                    is_sorted=bool(graph._is_sorted[side]),
                     num_loops=graph._num_loops,
                 )
                 csr = graph._forms[key] = self.backend.build_csr(edges, with_ids)

@@ -19,8 +19,8 @@ from nasc_kernels.graph import Graph
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.adjacency import Adjacency, may_keep
 from nasc_kernels.ops.modes import in_transform
+from nasc_kernels.ops.op import Grads
 from nasc_kernels.ops.preparation import edge_tensor, resolve
-from nasc_kernels.ops.registration import Grads
 
 # The gate's weight, or the constant shares of x and h.
 Shares = Tensor | tuple[float, float]

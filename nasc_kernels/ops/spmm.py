@@ -13,11 +13,12 @@ from torch import Tensor
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, wide_dtype
-from nasc_kernels.graph import Graph
+from nasc_kernels.graph import Graph, as_sizes
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.adjacency import Adjacency, may_keep
+from nasc_kernels.ops.op import Grads, Op, Tensors
 from nasc_kernels.ops.preparation import COMPLETE, KEEP, edge_tensor, resolve
-from nasc_kernels.ops.registration import Grads, Tensors, define
+from nasc_kernels.ops.registration import register
 
 
 def spmm(
@@ -45,6 +46,8 @@ def spmm(
         `[targets, channels]`, in `x`'s dtype.
     """
     checks.check_norm(norm)
+    if num_targets is not None and not torch.compiler.is_compiling():
+        num_targets = as_sizes("num_targets", num_targets)[1]
     return propagate(
         x,
         edge_index,
@@ -161,12 +164,14 @@ def _backward(
     return result
 
 
-_op = define(
-    "spmm",
-    _Args,
-    forward=_forward,
-    fake=lambda a: [a.x.new_empty(a.num_targets, a.x.size(1), dtype=a.out_dtype)],
-    backward=_backward,
-    differentiable=1,
-    unsaved=lambda a: ("x", "bias", "addend") if a.keep else ("bias", "addend"),
+_op = register(
+    Op(
+        "spmm",
+        _Args,
+        forward=_forward,
+        fake=lambda a: [a.x.new_empty(a.num_targets, a.x.size(1), dtype=a.out_dtype)],
+        backward=_backward,
+        differentiable=1,
+        unsaved=lambda a: ("x", "bias", "addend") if a.keep else ("bias", "addend"),
+    )
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nasc_kernels.backends.cpu.extension import address, launch
+from nasc_kernels.backends.cpu.extension import launch
 from nasc_kernels.backends.interface import Edges
 from nasc_kernels.backends.memory import empty
 from nasc_kernels.graph import Csr
@@ -16,15 +16,8 @@ def build_csr(edges: Edges, with_ids: bool) -> Csr:
     rowptr = empty((edges.num_rows + 1,), edges.row, torch.int64)
     col = empty((num_ids,), edges.row)
     ids = empty((num_ids,), rowptr) if with_ids else None
-    launch(
-        "build_csr",
-        *map(address, (edges.row, edges.col)),
-        edges.row.numel(),
-        edges.num_rows,
-        edges.drop_loops,
-        edges.added_loops,
-        *map(address, (rowptr, col, ids)),
-    )
+    sizes = edges.row.numel(), edges.num_rows
+    launch("build_csr", *edges[:2], *sizes, edges.drop_loops, edges.added_loops, rowptr, col, ids)
     if edges.drop_loops and (entries := int(rowptr[-1])) < num_ids:
         col, ids = col[:entries], None if ids is None else ids[:entries]
     return Csr(rowptr, col, ids, edges.num_cols, num_ids)
@@ -42,6 +35,6 @@ def edge_values(
 def same_contents(tensor: Tensor, copy: Tensor) -> bool:
     """Compare contiguous tensors of one shape: bit for bit, or int64 with its int32 copy."""
     if tensor.dtype == copy.dtype:
-        return launch("same_bytes", address(tensor), address(copy), tensor.nbytes)
+        return launch("same_bytes", tensor, copy, tensor.nbytes)
     narrowed = (tensor.dtype, copy.dtype) == (torch.int64, torch.int32)
-    return narrowed and launch("same_indices", address(tensor), address(copy), tensor.numel())
+    return narrowed and launch("same_indices", tensor, copy, tensor.numel())

@@ -1,0 +1,80 @@
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import nasc_kernels as nk
+from python_tests.support import needs_triton, small_graph
+
+CALL = "nk.ops.spmm(torch.ones(2, 1), torch.tensor([[0], [1]]))"
+
+
+def python(code, **options):
+    done = subprocess.run([sys.executable, *code], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_use_backend_nests_and_belongs_to_its_thread():
+    def fused():
+        with nk.record_calls() as record:
+            nk.ops.spmm(torch.ones(12, 1), small_graph())
+        return record.fused
+
+    elsewhere = []
+    with nk.record_calls() as outer, nk.use_backend("reference"):
+        with nk.use_backend("cpu"):
+            assert fused() == 1
+        assert fused() == 0
+        thread = threading.Thread(target=lambda: elsewhere.append(fused()))
+        thread.start()
+        thread.join()
+    assert (fused(), elsewhere) == (1, [1])
+    assert (outer.fused, outer.fallbacks) == (1, ["spmm: on the reference back end"])
+
+
+def test_an_unknown_back_end():
+    with (
+        pytest.raises(ValueError, match="name must be one of .* got 'cuda'"),
+        nk.use_backend("cuda"),
+    ):
+        pass
+
+
+@needs_triton
+def test_triton_refuses_fp64():
+    with nk.use_backend("triton"), pytest.raises(TypeError, match=r"got torch\.float64"):
+        nk.ops.spmm(torch.ones(12, 1).double(), small_graph())
+
+
+def test_without_the_extension_it_warns_once_and_without_triton_it_says_so():
+    code = f"""
+import sys, warnings
+sys.modules["nasc_kernels._C"] = sys.modules["triton"] = None
+import torch, nasc_kernels as nk
+warnings.simplefilter("always")
+print({CALL}.tolist(), {CALL}.double().tolist())
+from nasc_kernels.__main__ import main
+main()
+"""
+    done = python(["-c", code])
+    assert done.stdout.startswith("[[0.0], [1.0]] [[0.0], [1.0]]")
+    assert done.stderr.count("slow path") == 1 and "C++17 compiler" in done.stderr
+    assert "the triton back end cannot be loaded" in done.stdout
+
+
+def test_the_cpu_path_needs_no_triton_and_the_report_names_its_instruction_set():
+    code = f"""
+import runpy, sys
+sys.modules["triton"] = None
+import torch, nasc_kernels as nk
+with nk.record_calls() as record:
+    {CALL}
+assert record.fused == 1 and not any("backends.triton" in name for name in sys.modules)
+runpy.run_module("nasc_kernels", run_name="__main__")
+"""
+    report = python(["-c", code]).stdout
+    assert torch.__version__.split("+")[0] in report
+    assert "ready (avx2" in report or "ready (baseline" in report
