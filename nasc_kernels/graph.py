@@ -1,4 +1,4 @@
-"""The graph containers. They hold checked data; `ops.preparation` derives the forms kernels read."""
+"""The graph containers. They hold checked data, from which `ops.preparation` derives the rest."""
 
 from __future__ import annotations
 

@@ -71,7 +71,7 @@ class Edges(NamedTuple):
 
 @st.composite
 def graphs(draw, backend, square=False):
-    """Graphs with duplicates, loops, isolated nodes, no edges, and hubs that the back end splits."""
+    """Graphs with duplicates, loops, isolated nodes, no edges, and hubs that get split."""
     sources = draw(st.sampled_from([17, 1, 2, 5, 40]))
     targets = sources if square or draw(st.booleans()) else draw(st.sampled_from([9, 1, 30]))
     generator = torch.Generator().manual_seed(draw(SEEDS))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nasc_kernels.nn.attention import EdgeAttention, attention_reason
 from nasc_kernels.nn.links import count_targets, read_links
-from nasc_kernels.nn.routing import falls_back, for_pyg, is_flipped
+from nasc_kernels.nn.routing import falls_back, for_pyg, is_flipped, project
 
 
 class GATConv(pyg.GATConv):
@@ -34,11 +34,11 @@ class GATConv(pyg.GATConv):
             return super().forward(x, for_pyg(edge_index), edge_attr, size, returns)
         sources, targets = (x, x) if isinstance(x, Tensor) else x
         heads = (self.heads, self.out_channels)
-        res = None if self.res is None or targets is None else self.res(targets)
+        res = None if self.res is None or targets is None else project(self.res, targets)
         lin_src, lin_dst = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin,) * 2
-        x_src = x_dst = lin_src(sources).unflatten(-1, heads)
+        x_src = x_dst = project(lin_src, sources).unflatten(-1, heads)
         if self.lin is None or not isinstance(x, Tensor):
-            x_dst = None if targets is None else lin_dst(targets).unflatten(-1, heads)
+            x_dst = None if targets is None else project(lin_dst, targets).unflatten(-1, heads)
 
         links = read_links(edge_index)
         num_targets = count_targets(x_src, x_dst, size, links, is_flipped(self))

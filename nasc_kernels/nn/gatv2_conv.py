@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nasc_kernels.nn.attention import EdgeAttention, attention_reason
 from nasc_kernels.nn.links import read_links
-from nasc_kernels.nn.routing import falls_back, for_pyg
+from nasc_kernels.nn.routing import falls_back, for_pyg, project
 from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM
 
 
@@ -37,10 +37,10 @@ class GATv2Conv(pyg.GATv2Conv):
         if edge_attr is not None and self.lin_edge is None:
             raise ValueError("edge_attr was given, but the layer was built with edge_dim=None")
         heads = (self.heads, self.out_channels)
-        res = None if self.res is None else self.res(targets)
-        x_src = x_dst = self.lin_l(sources).unflatten(-1, heads)
+        res = None if self.res is None else project(self.res, targets)
+        x_src = x_dst = project(self.lin_l, sources).unflatten(-1, heads)
         if not (self.share_weights and isinstance(x, Tensor)):
-            x_dst = self.lin_r(targets).unflatten(-1, heads)
+            x_dst = project(self.lin_r, targets).unflatten(-1, heads)
 
         call = EdgeAttention(self, x_src, x_dst.size(0), read_links(edge_index).edges)
         edge_proj = None

@@ -9,6 +9,7 @@ from torch import Tensor
 from nasc_kernels.nn.gcn_edges import gcn_options
 from nasc_kernels.nn.routing import falls_back, for_pyg
 from nasc_kernels.ops import checks
+from nasc_kernels.ops.products import linear
 from nasc_kernels.ops.spmm import propagate
 
 
@@ -39,6 +40,7 @@ class GCN2Conv(pyg.GCN2Conv):
         checks.check_beside("x_0", x_0, x, (rows, x.size(-1)))
         weight1 = fold_identity(self.weight1, self.beta)
         if self.weight2 is None:
-            return propagate(x, addend=x_0, addend_scale=float(self.alpha), **options) @ weight1
+            mixed = propagate(x, addend=x_0, addend_scale=float(self.alpha), **options)
+            return linear(mixed, weight1.T)
         weight2 = self.alpha * fold_identity(self.weight2, self.beta)
-        return torch.addmm(propagate(x, **options) @ weight1, x_0, weight2)
+        return linear(propagate(x, **options), weight1.T).add_(linear(x_0, weight2.T))

@@ -7,7 +7,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from nasc_kernels.nn.gcn_edges import gcn_options
-from nasc_kernels.nn.routing import falls_back, for_pyg
+from nasc_kernels.nn.routing import falls_back, for_pyg, project
 from nasc_kernels.ops.spmm import propagate
 
 
@@ -21,7 +21,7 @@ class GCNConv(pyg.GCNConv):
         if not isinstance(x, Tensor) or falls_back(self, pyg.GCNConv, x, edge_index):
             return super().forward(x, for_pyg(edge_index), edge_weight)
         options, dtype = gcn_options(self, x, edge_index, edge_weight, self.improved)
-        x = self.lin(x)
+        x = project(self.lin, x)
         dtype = torch.promote_types(dtype, x.dtype)
         if self.bias is not None:
             dtype = torch.promote_types(dtype, self.bias.dtype)

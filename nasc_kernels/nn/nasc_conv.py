@@ -21,6 +21,7 @@ from nasc_kernels.nn.routing import (
     is_plain_linear,
     is_plain_relu,
     products_are_plain,
+    project,
 )
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.epilogue import epilogue
@@ -151,7 +152,8 @@ class NASCConv(MessagePassing):
     def _shares(self) -> Shares:
         if self.skip != "nasc":
             return float(self.skip == "res"), 0.0
-        return shares_of(self.lin_gate.weight if isinstance(self.alpha, str) else self.alpha)
+        alpha: Any = self.alpha if self.lin_gate is None else self.lin_gate.weight
+        return shares_of(alpha)
 
     def _is_one_op(self) -> bool:
         """Whether nothing stands between, or listens to, the steps of the layer."""
@@ -165,10 +167,10 @@ class NASCConv(MessagePassing):
         h = propagate(args.x, args.edges, **{name: getattr(args, name) for name in names})
         return h, targets_of(args) if self.skip == "res" else None
 
-    def _transform(self, h: Tensor, x_dst: Tensor | None, with_act: bool) -> Tensor:
-        y = self.lin(h)
+    def _transform(self, h: Tensor, x_dst: Any, with_act: bool) -> Tensor:
+        y = project(self.lin, h)
         if self.lin_root is not None:
-            y = y + self.lin_root(x_dst)
+            y = y + project(self.lin_root, x_dst)
         if self.norm is not None:
             y = self.norm(y)
         return self.act(y) if with_act and self.act is not None else y

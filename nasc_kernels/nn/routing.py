@@ -13,6 +13,7 @@ from torch_geometric.typing import SparseTensor
 
 from nasc_kernels.graph import Graph
 from nasc_kernels.ops.modes import in_autocast, in_transform
+from nasc_kernels.ops.products import is_emulated, linear
 from nasc_kernels.ops.records import record_fallback
 
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
@@ -71,6 +72,11 @@ def products_are_plain(lin: Any, lin_root: Any) -> bool:
     """Whether an op may compute `lin(h) + lin_root(x)` itself, from the weights."""
     plain = is_plain_linear(lin) and is_plain_linear(lin_root) and not in_autocast()
     return plain and (lin_root is None or lin_root.bias is None)
+
+
+def project(lin: Any, x: Tensor) -> Tensor:
+    """`lin(x)`, by a faster product where torch's would be emulated."""
+    return linear(x, lin.weight, lin.bias) if is_emulated(x) and is_plain_linear(lin) else lin(x)
 
 
 def is_plain_relu(module: Any) -> bool:

@@ -14,6 +14,7 @@ from nasc_kernels.nn.routing import (
     is_adjacency,
     is_flipped,
     products_are_plain,
+    project,
     takes_mean,
 )
 from nasc_kernels.ops.nasc_layer import nasc_layer
@@ -50,9 +51,16 @@ class SAGEConv(pyg.SAGEConv):
             args = skip_args((x_src, x_dst), links.edges, (0.0, 0.0), norm, KEEP, weight, flip)
             out = nasc_layer(args, self.lin_l.weight, lin_r.weight, self.lin_l.bias, False, 0.0)
         else:
-            options = {"flip": flip, "mean": mean, "edge_weight": weight}
-            out = self.lin_l(propagate(x_src, links.edges, num_targets=num_targets, **options))
-            out = out if lin_r is None else out + lin_r(x_dst)
+            out = propagate(
+                x_src,
+                links.edges,
+                num_targets=num_targets,
+                flip=flip,
+                mean=mean,
+                edge_weight=weight,
+            )
+            out = project(self.lin_l, out)
+            out = out if lin_r is None else out + project(lin_r, x_dst)
         return torch.nn.functional.normalize(out, dim=-1) if self.normalize else out
 
     def _is_one_op(self, x_src: Tensor, x_dst: Tensor, num_targets: int) -> bool:

@@ -57,7 +57,14 @@ class Adjacency(Topology):
         if not args.keep:
             self._factors = self._factorise()
             return
-        key = (backend.NAME, self.flip, self.loops, args.sym, args.mean, self._dtype)
+        key: tuple[Any, ...] = (
+            backend.NAME,
+            self.flip,
+            self.loops,
+            args.sym,
+            args.mean,
+            self._dtype,
+        )
         key += () if weight is None else (weight.dtype, args.fill)
         factors = self.graph._forms.get(key)
         if factors is None or (weight is not None and not factors.snapshot.matches(weight)):
@@ -148,7 +155,7 @@ def _resized(vector: Tensor, size: int, fill: float = 0.0) -> Tensor:
 
 
 def _last_wins(target: Tensor, index: Tensor, source: Tensor) -> Tensor:
-    """`target[index] = source`, repeatably. As in PyG, every writer to a place gets its gradient."""
+    """`target[index] = source`, repeatably. As in PyG, each writer gets its place's gradient."""
     order = torch.arange(index.numel(), device=index.device)
     last = torch.zeros_like(target, dtype=torch.int64).scatter_reduce(0, index, order, "amax")
     agreed = source.detach()[last[index]]

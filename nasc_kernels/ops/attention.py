@@ -91,7 +91,7 @@ def attend(
     x_src: Tensor,
     key_src: Tensor | None,
     key_dst: Tensor,
-    att: Tensor | None,
+    att: Any,
     edge_index: Tensor | Graph,
     slope: float,
     dropout: float,
@@ -134,8 +134,7 @@ def attend(
     edges = resolve(edge_index, x_src, *sizes, flip)
     loops = REPLACE if self_loops else KEEP
     if edge_proj is not None:
-        edge_proj = widened("edge_proj", edge_proj, None, edge_width)
-        edge_width = edge_proj.size(0)
+        edge_proj, edge_width = widened("edge_proj", edge_proj, None, edge_width), edge_proj.size(0)
     if edge_attr is not None:
         edge_attr = widened("edge_attr", edge_attr, _num_ids(edges, loops, *sizes), edge_width)
     if addend is not None:
@@ -233,9 +232,9 @@ def _backward(
     if "bias" in needs:
         result["bias"] = grad.sum(0, dtype=stats.dtype).view(-1)
     topology = Topology(backend, a)
-    patterns = (topology.csr(by_source, _needs_ids(a)) for by_source in (False, True))
+    by_target, by_source = (topology.csr(side, _needs_ids(a)) for side in (False, True))
     found = backend.attention_backward(
-        *patterns, _inputs(a), stats, grad, grad_weights if a.with_weights else None
+        by_target, by_source, _inputs(a), stats, grad, grad_weights if a.with_weights else None
     )
     return result | found._asdict()
 

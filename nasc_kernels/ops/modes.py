@@ -30,6 +30,20 @@ def in_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+def emulated_cpu_dtypes() -> frozenset[torch.dtype]:
+    """The half-precision dtypes that this CPU has no matrix instructions for."""
+    tests = {
+        torch.bfloat16: "_is_mkldnn_bf16_supported",
+        torch.float16: "_is_mkldnn_fp16_supported",
+    }
+    present = torch.backends.mkldnn.is_available()
+    return frozenset(
+        dtype
+        for dtype, name in tests.items()
+        if not (present and getattr(torch.ops.mkldnn, name)())
+    )
+
+
 def for_keeps() -> AbstractContextManager[None]:
     """Make plain tensors that can outlive the caller's inference mode or transform."""
     return (

@@ -10,7 +10,6 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from nasc_kernels.backends.interface import Backend, Mix, wide_dtype
@@ -19,6 +18,7 @@ from nasc_kernels.ops import checks
 from nasc_kernels.ops.dropout import draw_seed, dropout_of
 from nasc_kernels.ops.epilogue import fake_bits, masked_grad
 from nasc_kernels.ops.op import Grads, Op, Tensors
+from nasc_kernels.ops.products import product
 from nasc_kernels.ops.registration import register
 from nasc_kernels.ops.skip import (
     RowGrads,
@@ -26,7 +26,6 @@ from nasc_kernels.ops.skip import (
     fake_logits,
     grad_buffers,
     mix_backward,
-    product,
     propagate_and_gate,
     propagate_back,
     targets_of,
@@ -44,7 +43,8 @@ _OWN_FIELDS = {
     "p": "float",
     "relu": "bool",
 }
-_Args: Any = NamedTuple("_Args", [*SkipArgs.__annotations__.items(), *_OWN_FIELDS.items()])  # type: ignore[misc]
+_make_tuple: Any = NamedTuple
+_Args = _make_tuple("_Args", [*SkipArgs.__annotations__.items(), *_OWN_FIELDS.items()])
 
 
 def nasc_layer(
@@ -84,7 +84,7 @@ def _forward(backend: Backend, a: Any) -> Tensors:
     x_dst, mix = targets_of(a), None
     y = product(h, a.weight.T)
     if a.root_weight is not None:
-        y.addmm_(x_dst, a.root_weight.T)
+        y = product(x_dst, a.root_weight.T, y, out=y)
     if _has_skip(a):
         uses_h = a.gate is not None or a.h_share != 0
         mix = Mix(x_dst, h if uses_h else None, logits, a.x_share, a.h_share)
@@ -127,22 +127,21 @@ def _backward(
         if bits is not None and _has_bits(a):
             grad_y = masked_grad(backend, grad_y, rows(bits), dropout_of(a.p, a.seed), grad.dtype)
         if "weight" in needs:
-            add("weight", grad_y.T @ rows(h))
+            add("weight", product(grad_y.T, rows(h)))
         if "root_weight" in needs:
-            add("root_weight", grad_y.T @ rows(x_dst))
+            add("root_weight", product(grad_y.T, rows(x_dst)))
         if "bias" in needs:
             add("bias", grad_y.sum(0, dtype=wide))
         if not goes_on:
             continue
-        to_h, to_x = torch.mm(grad_y, a.weight, out=rows(grad_h)), rows(buffers[1])
+        to_h, to_x = product(grad_y, a.weight, out=rows(grad_h)), rows(buffers[1])
         mix = Mix(rows(x_dst), rows(h), None if logits is None else rows(logits))
         found = mix_backward(backend, a, mix, grad_out, to_h, to_h, to_x)
         to_h.copy_(found.h)  # Free where the back end has reused the buffer.
         if found.gate is not None:
             add("gate", found.gate)
         if a.root_weight is not None:
-            direct = to_x if found.direct is None else found.direct
-            torch.addmm(direct, grad_y, a.root_weight, beta=found.share, out=to_x)
+            product(grad_y, a.root_weight, found.direct, found.share, out=to_x)
         elif found.direct is not None and not passes_through:
             to_x.copy_(found.direct)
 

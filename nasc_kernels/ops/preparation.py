@@ -22,7 +22,7 @@ COMPLETE = "complete"  # as REPLACE, but the new loop takes over an existing loo
 
 
 def resolve(
-    edge_index: Tensor | Graph, x: Tensor, num_sources: int, num_targets: int, flip: bool = False
+    edge_index: Any, x: Tensor, num_sources: int, num_targets: int, flip: bool = False
 ) -> Tensor | Graph:
     """Check edges against the features, and give them in the form an op's `edges` field takes.
 
@@ -38,8 +38,7 @@ def resolve(
                 f"{sizes[1]} rows"
             )
     else:
-        if isinstance(edge_index, EdgeIndex):
-            edge_index = edge_index.as_tensor()
+        edge_index = edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
         check_edge_index(edge_index)
     if edge_index.device != x.device:
         raise ValueError(f"edge_index is on {edge_index.device} but the features are on {x.device}")

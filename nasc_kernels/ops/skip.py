@@ -1,4 +1,4 @@
-"""Propagation with NASC's skip term `α x + (1 − α) h`: what `nasc_propagate` and `nasc_layer` share.
+"""What `nasc_propagate` and `nasc_layer` share: h and the skip term `α x + (1 − α) h`.
 
 Their arguments begin with the fields of `SkipArgs`. Without `x_dst` the targets are the first rows
 of `x`, and their gradient is summed in the transposed propagation instead of by autograd.
@@ -18,9 +18,9 @@ from nasc_kernels.backends.memory import empty
 from nasc_kernels.graph import Graph
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.adjacency import Adjacency, may_keep
-from nasc_kernels.ops.modes import in_transform
 from nasc_kernels.ops.op import Grads
 from nasc_kernels.ops.preparation import edge_tensor, resolve
+from nasc_kernels.ops.products import product
 
 # The gate's weight, or the constant shares of x and h.
 Shares = Tensor | tuple[float, float]
@@ -119,15 +119,9 @@ def propagate_and_gate(
         return backend.propagate_mix(*matrix, a.x, x_dst, gate, a.x_share, a.h_share, with_skip)
     h = backend.propagate(*matrix, a.x, a.x.dtype)
     gate_x, gate_h = a.gate.chunk(2, dim=1)
-    logits = product(x_dst, gate_x.T).addmm_(h, gate_h.T)
+    logits = product(x_dst, gate_x.T)
+    logits = product(h, gate_h.T, logits, out=logits)
     return h, torch.lerp(h, x_dst, logits.sigmoid()) if with_skip else None, logits
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, in our own kind of buffer unless autograd is watching."""
-    if torch.is_grad_enabled() or in_transform():
-        return left @ right
-    return torch.mm(left, right, out=empty((left.size(0), right.size(1)), left))
 
 
 class RowGrads(NamedTuple):
@@ -166,8 +160,10 @@ def mix_backward(
     if weight is not None:
         return RowGrads(to_h, to_x, 1.0, third.view(1, -1))
     gate_x, gate_h = a.gate.chunk(2, dim=1)
-    grad_gate = torch.cat([third.T @ mix.x, third.T @ mix.h], dim=1)
-    return RowGrads(to_h.addmm_(third, gate_h), to_x.addmm_(third, gate_x), 1.0, grad_gate)
+    assert mix.h is not None
+    grad_gate = torch.cat([product(third.T, mix.x), product(third.T, mix.h)], dim=1)
+    to_h, to_x = product(third, gate_h, to_h, out=to_h), product(third, gate_x, to_x, out=to_x)
+    return RowGrads(to_h, to_x, 1.0, grad_gate)
 
 
 def propagate_back(

@@ -37,7 +37,7 @@ def test_use_backend_nests_and_belongs_to_its_thread():
 
 def test_an_unknown_back_end():
     with (
-        pytest.raises(ValueError, match="name must be one of .* got 'cuda'"),
+        pytest.raises(ValueError, match=r"name must be one of .* got 'cuda'"),
         nk.use_backend("cuda"),
     ):
         pass

@@ -249,3 +249,14 @@ def test_a_hook_on_lin_edge_takes_effect(name):
         layer.lin_edge.register_forward_hook(lambda module, args, out: out.tanh())
     index = small_graph()
     assert_layers_agree("cpu", *layers, torch.randn(12, 6), index, torch.randn(index.size(1), 3))
+
+
+@pytest.mark.parametrize("name", DROP_INS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_as_accurate_as_pygs(name, dtype):
+    layer, args = Square(name).to(dtype), (torch.randn(12, 6).to(dtype), small_graph())
+    exact, rounded = (layer_results(layer.stock(), args, dtype=t) for t in (torch.float64, dtype))
+    with running("cpu"):
+        assert layer(*args).dtype == dtype
+        found = layer_results(layer, args, dtype=dtype)
+    assert_accurate(found, exact, rounded, bound=torch.finfo(dtype).eps)

@@ -95,7 +95,7 @@ def test_layer_arguments():
     x = torch.randn(12, 6)
     with pytest.raises(ValueError, match=r"size\[0\] is 11 but the features have 12 rows"):
         nk.nn.SAGEConv(6, 4)(x, INDEX, size=(11, 12))
-    with pytest.raises(ValueError, match="edge_attr was given, but .* edge_dim=None"):
+    with pytest.raises(ValueError, match=r"edge_attr was given, but .* edge_dim=None"):
         nk.nn.GATv2Conv(6, 4)(x, INDEX, torch.randn(INDEX.size(1), 2))
     for shape in ((INDEX.size(1), 3), (5, 2)):
         with pytest.raises(ValueError, match="edge_attr must have shape"):
