@@ -7,7 +7,7 @@ sum. Nothing of size edges × channels is stored, and the output is not saved.
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -134,7 +134,8 @@ def attend(
     edges = resolve(edge_index, x_src, *sizes, flip)
     loops = REPLACE if self_loops else KEEP
     if edge_proj is not None:
-        edge_proj, edge_width = widened("edge_proj", edge_proj, None, edge_width), edge_proj.size(0)
+        checks.check_beside("edge_proj", edge_proj, x_src, (None, edge_width))
+        edge_proj, edge_width = edge_proj.to(wide), edge_proj.size(0)
     if edge_attr is not None:
         edge_attr = widened("edge_attr", edge_attr, _num_ids(edges, loops, *sizes), edge_width)
     if addend is not None:
