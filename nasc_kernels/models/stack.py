@@ -20,7 +20,7 @@ Edges = Tensor | Graph
 class Stack(torch.nn.Module):
     """A model in stages, so that inference can run one layer at a time over all nodes."""
 
-    keeps_initial = False  # Whether the layers read the input layer's output, x_0.
+    _keeps_initial = False  # Whether the layers read the input layer's output, x_0.
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Stack(torch.nn.Module):
         graphs = self._by_layer("edge_index", edge_index)
         weights = self._by_layer("edge_weight", edge_weight)
         hidden = self._embed(x)
-        x_0 = hidden if self.keeps_initial else None
+        x_0 = hidden if self._keeps_initial else None
         for index in range(len(self.convs)):
             hidden = self._layer(index, hidden, x_0, graphs[index], weights[index])
         return self.lin_out(hidden)
@@ -96,7 +96,7 @@ class Stack(torch.nn.Module):
 class InitialResidualStack(Stack):
     """Dropout, linear, ReLU (giving x_0); per layer dropout, the layer, ReLU; dropout, linear."""
 
-    keeps_initial = True
+    _keeps_initial = True
 
     def _layer(
         self, index: int, x: Tensor, x_0: Tensor | None, edges: Edges, weight: Tensor | None

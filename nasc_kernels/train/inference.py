@@ -69,7 +69,7 @@ def _infer(model: NASC | FDGATII, x: Features, sampler: NeighborSampler, size: i
         return model.lin_out(out) if depth == len(model.convs) - 1 else out
 
     hidden = over_all_nodes(lambda nodes: model._embed(x[nodes].to(device)))
-    x_0 = hidden if model.keeps_initial else None
+    x_0 = hidden if model._keeps_initial else None
     for depth in range(len(model.convs)):  # noqa: B007 (`layer` reads it.)
         hidden = over_all_nodes(layer)
     return hidden
