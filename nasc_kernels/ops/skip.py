@@ -71,7 +71,7 @@ def skip_args(
     gate = None
     if isinstance(shares, Tensor):
         checks.check_beside("alpha", shares, x, (None, 2 * width))
-        if shares.size(0) not in (1, width):
+        if shares.size(0) != 1 and shares.size(0) != width:
             raise ValueError(f"alpha must have 1 or {width} rows, got {list(shares.shape)}")
         gate = shares.to(wide_dtype(x.dtype) if shares.size(0) == 1 else x.dtype)
         shares = (0.0, 0.0)

@@ -16,6 +16,7 @@ from python_tests.support import (
     assert_accurate,
     converted,
     device_of,
+    leaves_of,
     on_kernels,
     running,
     small_graph,
@@ -65,6 +66,27 @@ def test_compiles_once_for_all_sizes(name, edge_data):
         assert_accurate(found, step(stock, stock, *args))
         frames = counter.frame_count if nodes == 12 else frames  # noqa: F821
     assert counter.frame_count == frames
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "keywords"),
+    [
+        ("NASCConv", {"alpha": "channel", "backbone": "sage"}, {}),
+        ("NASCConv", {"alpha": "channel", "norm": "layer_norm"}, {}),
+        ("NASCConv", {"alpha": 0.3, "dense": True}, {}),
+        ("GCNConv", {"cached": True}, {}),
+        ("GATv2Conv", {"aggr": "mean", "concat": False}, {"return_attention_weights": True}),
+    ],
+)
+def test_options_compile_whole(name, options, keywords):
+    conv, args = Square(name, **options).conv, (torch.randn(12, 6), small_graph())
+
+    def call(*args):
+        return torch.cat([t.flatten() for t in leaves_of(conv(*args, **keywords))])
+
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    with running("cpu"):
+        assert_accurate(step(compiled, conv, *args), step(call, conv, *args))
 
 
 class Stack(torch.nn.Module):

@@ -1,0 +1,79 @@
+"""Every public name is a promise. `public_api.txt` may gain lines, but keeps the ones it has."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch_geometric.nn as pyg
+
+import nasc_kernels as nk
+import nasc_kernels.train
+from nasc_kernels.bench import cli as bench_cli
+from nasc_kernels.comparison import Comparison
+from nasc_kernels.ops.records import CallRecord
+from nasc_kernels.train import cli as train_cli
+from python_tests.support import DROP_INS
+
+PINNED = Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def signature(function):
+    found = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+
+
+def members(name, cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("nasc_kernels")]
+    for key in sorted({key for base in ours for key in vars(base) if not key.startswith("_")}):
+        member = getattr(cls, key, None)
+        if key not in ("propagate", "edge_updater", "collect", "edge_collect"):  # PyG makes these.
+            yield f"{name}.{key}" + (signature(member) if callable(member) else "")
+
+
+def signatures():
+    for module in (nk, nk.nn, nk.ops, nk.models, nasc_kernels.train):
+        for key in module.__all__:
+            name, value = f"{module.__name__}.{key}", getattr(module, key)
+            yield name + (signature(value) if callable(value) and key not in DROP_INS else "")
+            if inspect.isclass(value):
+                yield from members(name, value)
+    for cls in (Comparison, CallRecord):
+        yield from (f"{cls.__name__}.{field.name}" for field in dataclasses.fields(cls))
+
+
+def state_dict_keys():
+    modules = {
+        "NASCConv": nk.nn.NASCConv(4, 5, backbone="sage", norm="batch_norm"),
+        "FDGATIIConv": nk.nn.FDGATIIConv(4, variant="eq10"),
+    }
+    for name in ("NASC", "SGFormerNASC", "FDGATII", "GCNII"):
+        modules[name] = getattr(nk.models, name)(3, 4, 1, 2)
+    for name, module in modules.items():
+        yield from (f"{name}[{k!r}]: {list(v.shape)}" for k, v in module.state_dict().items())
+
+
+def flags(capsys):
+    commands = [("nasc-train", train_cli, [])]
+    commands += [
+        ("nasc-bench", bench_cli, [w]) for w in ("layers", "models", "overhead", "scaling")
+    ]
+    for name, cli, words in commands:
+        with pytest.raises(SystemExit):
+            cli.main([*words, "--help"])
+        usage = capsys.readouterr().out.partition("\n\n")[0]
+        yield from (" ".join([name, *words, flag]) for flag in re.findall(r"--[\w-]+", usage))
+
+
+def test_the_public_api_is_the_pinned_one(capsys):
+    found = [*signatures(), *state_dict_keys(), *flags(capsys)]
+    assert [line for line in PINNED if line not in found] == [], "these promises are broken"
+    assert [line for line in found if line not in PINNED] == [], "pin these, or make them private"
+
+
+@pytest.mark.parametrize("name", DROP_INS)
+def test_drop_ins_take_pygs_arguments(name):
+    ours, theirs = getattr(nk.nn, name), getattr(pyg, name)
+    assert ours.__init__ is theirs.__init__ and signature(ours.forward) == signature(theirs.forward)
