@@ -17,7 +17,7 @@ from torch import Tensor
 
 from nasc_kernels import backends
 from nasc_kernels.graph import Graph
-from nasc_kernels.ops.modes import for_keeps
+from nasc_kernels.ops.modes import for_keeps, in_capture
 
 MAX_ENTRIES = 64
 
@@ -80,6 +80,11 @@ def _look_up(
     build: Callable[[], tuple[Graph, list[Snapshot]]],
     by_contents: bool,
 ) -> Graph:
+    if in_capture(tensors[0]):
+        raise RuntimeError(
+            "edge_index must be a nasc_kernels.Graph while a CUDA graph is captured: a replay "
+            "would neither see changes to a tensor nor keep its preparation alive"
+        )
     storage = tensors[0].untyped_storage()
     key = (id(storage), _view_of(tensors[0]), sizes)
     entry = _entries.pop(key, None)

@@ -1,4 +1,4 @@
-"""What torch is doing around a call. The package's few private torch names are all here."""
+"""What torch is doing around a call. Most of this it tells only through private names."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ def is_traced(tensor: Tensor) -> bool:
 def in_transform() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is active."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def in_capture(tensor: Tensor) -> bool:
+    """Whether work on this tensor is being recorded into a CUDA graph instead of run."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def in_autocast() -> bool:

@@ -7,6 +7,7 @@ import weakref
 import torch
 
 from nasc_kernels.graph import Graph
+from nasc_kernels.ops.modes import in_capture
 
 
 def follow_last_use(graph: Graph) -> None:
@@ -16,7 +17,7 @@ def follow_last_use(graph: Graph) -> None:
     if streams is None:
         graph._forms["streams"] = streams = [current]
         weakref.finalize(graph, _before_reuse, streams).atexit = False
-    elif streams[-1] != current and not torch.cuda.is_current_stream_capturing():
+    elif streams[-1] != current and not in_capture(graph._edges):
         current.wait_stream(streams[-1])
         streams[:] = [*(stream for stream in streams if stream != current), current]
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch.nn.utils.parametrize import register_parametrization
-from torch_geometric.datasets import FakeDataset, Planetoid
+from torch_geometric.data import Data
+from torch_geometric.datasets import Planetoid
 
 import nasc_kernels as nk
 from python_tests.support import assert_accurate, running, small_graph
@@ -131,8 +132,8 @@ def test_fifty_steps_follow_the_stock_loss_curve(kind, dataset, request):
         data = Planetoid(str(request.getfixturevalue("data_root")), "Cora")[0]
         data.x = data.x @ torch.randn(data.num_features, 64) / 4  # Keeps stock SAGE affordable.
     else:
-        data = FakeDataset(avg_num_nodes=200, num_classes=7, task="node")[0]
-        data.x = data.x.double()  # On random labels Adam magnifies fp32's rounding.
+        x = torch.randn(200, 64, dtype=torch.float64)  # Here Adam would magnify fp32's rounding.
+        data = Data(x, small_graph(200, 600), y=x[:, :7].argmax(1))
     options = {"heads": 2, "v2": kind == "GATv2"} if kind.startswith("GAT") else {}
     stock = getattr(pyg, kind.removesuffix("v2"))(64, 16, 2, 7, **options).to(data.x.dtype)
 

@@ -97,3 +97,14 @@ def test_off_the_cpu_a_snapshot_goes_by_identity_view_and_version():
     with torch.inference_mode():
         inferred = torch.empty(2, 8, device="meta")
     assert not cache.Snapshot(inferred).matches(inferred)
+
+
+def test_a_cuda_graph_capture_keeps_nothing_that_a_replay_could_outdate(monkeypatch):
+    x, index = torch.randn(12, 2), small_graph()
+    graph, weight = nk.Graph.from_edge_index(index, 12), torch.rand(index.size(1))
+    for module in ("cache", "adjacency"):
+        monkeypatch.setattr(f"nasc_kernels.ops.{module}.in_capture", lambda tensor: True)
+    with pytest.raises(RuntimeError, match=r"edge_index must be a nasc_kernels\.Graph"):
+        nk.ops.spmm(x, index)
+    nk.ops.spmm(x, graph, edge_weight=weight)
+    assert [key[0] for key in graph._forms] == ["csr"]
