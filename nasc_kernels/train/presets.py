@@ -124,8 +124,12 @@ def paper_figure(dataset: str | None, settings: Settings) -> float | None:
     """The published test score of this model on this data set, if split and metric are alike."""
     if dataset is None or settings.metric != CATALOGUE[dataset].metric:
         return None
-    if settings.split != _preset(settings.model, dataset, settings.skip).get("split", "public"):
-        return None
+    preset = _preset(settings.model, dataset, settings.skip)
+    # The FDGATII paper's figures are for a stated depth and equation.
+    fixed = {"fdgatii": ("layers", "variant"), "gcnii": ("layers",)}.get(settings.model, ())
+    for name in ("split", *fixed):
+        if getattr(settings, name) != preset.get(name, getattr(Settings, name)):
+            return None
     with_nasc = settings.skip == "nasc"
     row = {
         "fdgatii": "fdgatii",

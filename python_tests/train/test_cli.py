@@ -90,6 +90,8 @@ def test_presets_are_the_papers_and_flags_override_them():
         ({"model": "sgformer-nasc"}, 85.1),
         ({"skip": "none"}, 81.6),
         ({"skip": "res"}, None),
+        ({"model": "fdgatii", "variant": "none"}, None),
+        ({"model": "gcnii", "layers": 2}, None),
         ({"split": "geom-gcn"}, None),
         ({"metric": "roc-auc"}, None),
     ],
