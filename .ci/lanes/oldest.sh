@@ -2,7 +2,7 @@
 # also has pyg-lib and torch-sparse for the tests of NeighborLoader and SparseTensor.
 source .ci/lanes/common.sh
 [ -d "$LANE/env" ] || micromamba create -q -y -p "$LANE/env" -c conda-forge \
-  python=3.10 'pytorch=2.7.*=cpu*' pyg-lib pytorch_sparse pip
+  python=3.11 'pytorch=2.7.*=cpu*' pyg-lib pytorch_sparse pip
 enter_copy
 "$LANE/env/bin/python" -m pip install -q torch_geometric==2.7.0 pytest pytest-xdist hypothesis -e .
 "$LANE/env/bin/python" -m nasc_kernels
