@@ -89,7 +89,7 @@ class SGFormerNASC(torch.nn.Module):
             edge_weight: `[edges]`.
             batch: Each node's graph, ascending, to keep attention within the graphs of a batch.
         """
-        if isinstance(edge_index, list | tuple):
+        if isinstance(edge_index, (tuple, list)):
             raise TypeError("edge_index must be one graph: global attention cannot run on blocks")
         dropout = self.global_dropout if self.training else 0.0
         z = epilogue(self.norms[0](self.lin_in(x)), relu=True, dropout=dropout)

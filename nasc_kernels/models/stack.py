@@ -76,7 +76,7 @@ class Stack(torch.nn.Module):
         return self.lin_out(hidden)
 
     def _by_layer(self, name: str, value: Any) -> Sequence[Any]:
-        if not isinstance(value, list | tuple):
+        if not isinstance(value, (tuple, list)):
             return [value] * len(self.convs)
         if len(value) != len(self.convs):
             raise ValueError(

@@ -85,8 +85,8 @@ class FDGATIIConv(MessagePassing):
                 torch.nn.init.uniform_(weight, -(self.channels**-0.5), self.channels**-0.5)
 
     def forward(self, x: Any, x_0: Any, edge_index: Any) -> Tensor:
-        sources, targets = x if isinstance(x, tuple | list) else (x, None)
-        x_0 = x_0[1] if isinstance(x_0, tuple | list) else x_0  # `to_hetero` passes pairs.
+        sources, targets = x if isinstance(x, (tuple, list)) else (x, None)
+        x_0 = x_0[1] if isinstance(x_0, (tuple, list)) else x_0  # `to_hetero` passes pairs.
         checks.check_features("x", sources)
         checks.check_beside("x", sources, sources, (None, self.channels))
         unfused = falls_back(self, FDGATIIConv, x, edge_index, self._own_reason())
