@@ -204,7 +204,7 @@ def _check_edge_count(count: int) -> None:
 
 
 def as_sizes(name: str, num_nodes: Any) -> tuple[int, int]:
-    pair = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
+    pair = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
     try:
         sources, targets = map(operator.index, pair)
     except (TypeError, ValueError):

@@ -7,6 +7,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from nasc_kernels.nn.gcn_edges import gcn_options
+from nasc_kernels.nn.links import densified
 from nasc_kernels.nn.routing import falls_back, for_pyg
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.products import linear
@@ -31,9 +32,9 @@ class GCN2Conv(pyg.GCN2Conv):
         learned = "alpha is a tensor" if isinstance(self.alpha, Tensor) else None
         if falls_back(self, pyg.GCN2Conv, x, edge_index, learned):
             return super().forward(x, x_0, for_pyg(edge_index), edge_weight)
-        x, x_0 = x.to_dense(), x_0.to_dense()
+        x, x_0 = densified(x), densified(x_0)
         options, dtype = gcn_options(self, x, edge_index, edge_weight, improved=False)
-        options |= {"scale": 1.0 - self.alpha, "out_dtype": torch.promote_types(dtype, x.dtype)}
+        options.update(scale=1.0 - self.alpha, out_dtype=torch.promote_types(dtype, x.dtype))
         rows = x.size(0) if options["num_targets"] is None else options["num_targets"]
         if x_0.size(0) > rows:
             x_0 = x_0[:rows]

@@ -62,9 +62,9 @@ def _cached(
         edges = resolve(read_links(edge_index).edges, x, x.size(0), x.size(0))
         if edge_weight is not None and edge_weight.is_floating_point():
             checks.check_edge_weight(edge_weight, x, edge_tensor(edges).size(1))
-        loops = conv.add_self_loops
-        cache = gcn_norm(
-            for_pyg(edge_index), edge_weight, x.size(0), improved, loops, conv.flow, x.dtype
-        )
+        loops, edge_index = conv.add_self_loops, for_pyg(edge_index)
+        if not is_adjacency(edge_index):
+            edge_index = edge_index.long()  # Older torch cannot scatter by int32.
+        cache = gcn_norm(edge_index, edge_weight, x.size(0), improved, loops, conv.flow, x.dtype)
         setattr(conv, name, cache)
     return (cache, None) if by_sparse_tensor and cache is not None else cache

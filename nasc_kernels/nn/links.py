@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.typing import SparseTensor
@@ -36,6 +37,11 @@ def read_links(edge_index: Any, flip: bool = False) -> Links:
     return Links(graph_for_csr(rowptr, col, edge_index.size(1)), values, edge_index.size(0))
 
 
+def densified(x: Tensor) -> Tensor:
+    # Not `to_dense` on all: compiled by torch 2.7, that drops a dense tensor's gradient.
+    return x if x.layout == torch.strided else x.to_dense()
+
+
 def count_targets(
     x_src: Tensor, x_dst: Tensor | None, size: Any, links: Links, flip: bool = False
 ) -> int:
@@ -58,7 +64,7 @@ def reversed_bipartite(flip: bool, x: Any, size: Any = None) -> str | None:
     if not flip:
         return None
     rows = list(size or ())
-    if isinstance(x, tuple | list):
+    if isinstance(x, (tuple, list)):
         rows += [features.size(0) for features in x if features is not None]
     rows = [count for count in rows if count is not None]
     if any(count != rows[0] for count in rows):

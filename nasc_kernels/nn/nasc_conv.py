@@ -115,7 +115,7 @@ class NASCConv(MessagePassing):
             return self._unfused(x, edge_index, edge_weight)
         links = read_links(edge_index)
         edge_weight = links.values if edge_weight is None else edge_weight
-        sources = x[0] if isinstance(x, tuple | list) else x
+        sources = x[0] if isinstance(x, (tuple, list)) else x
         checks.check_features("x", sources)
         checks.check_beside("x", sources, sources, (None, self.in_channels))
         norm = ("sym" if self.backbone == "gcn" else "mean") if self.normalize else None
@@ -177,7 +177,7 @@ class NASCConv(MessagePassing):
 
     def _unfused(self, x: Any, edge_index: Any, edge_weight: Tensor | None) -> Tensor:
         """The same function through PyG's message passing, for its hooks and explainers."""
-        x_src, x_dst = x if isinstance(x, tuple | list) else (x, None)
+        x_src, x_dst = x if isinstance(x, (tuple, list)) else (x, None)
         rows = x_src.size(-2)
         if is_adjacency(edge_index):
             rows = edge_index.size(0)

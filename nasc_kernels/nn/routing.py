@@ -121,7 +121,7 @@ def _layer_reason(conv: MessagePassing, base: type) -> str | None:
             return f"{step} is overridden"
     for driver in _DRIVERS:
         # PyG puts versions of these that it has generated on classes and instances.
-        origin = getattr(conv, driver).__module__
+        origin = getattr(conv if driver in conv.__dict__ else cls, driver).__module__
         if origin != MessagePassing.__module__ and not origin.endswith("_" + driver):
             return f"{driver} is overridden"
     return None
@@ -130,7 +130,7 @@ def _layer_reason(conv: MessagePassing, base: type) -> str | None:
 def _input_reason(conv: MessagePassing, x: Any, edge_index: Any) -> str | None:
     if in_transform():
         return "under a torch.func transform or forward-mode AD"
-    pair = x if isinstance(x, tuple | list) else (x,)
+    pair = x if isinstance(x, (tuple, list)) else (x,)
     for features in pair:
         if isinstance(features, Tensor) and features.dim() > 2:
             return f"x has {features.dim()} dimensions"

@@ -7,7 +7,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
 
-from nasc_kernels.nn.links import count_targets, read_links, reversed_bipartite
+from nasc_kernels.nn.links import count_targets, densified, read_links, reversed_bipartite
 from nasc_kernels.nn.routing import (
     falls_back,
     for_pyg,
@@ -45,7 +45,7 @@ class SAGEConv(pyg.SAGEConv):
             takes_mean(self),
             self.lin_r if self.root_weight and x_dst is not None else None,
         )
-        x_src = x_src.to_dense()
+        x_src = densified(x_src)
         if lin_r is not None and self._is_one_op(x_src, x_dst, num_targets):
             norm = "mean" if mean else None
             args = skip_args((x_src, x_dst), links.edges, (0.0, 0.0), norm, KEEP, weight, flip)

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from nasc_kernels.backends.interface import Backend, wide_dtype
 from nasc_kernels.graph import Csr
 from nasc_kernels.ops.cache import Snapshot
-from nasc_kernels.ops.modes import for_keeps, in_capture, in_transform, is_traced
+from nasc_kernels.ops.modes import for_keeps, in_capture, in_export, in_transform, is_traced
 from nasc_kernels.ops.preparation import COMPLETE, KEEP, Topology
 
 
@@ -27,7 +27,7 @@ def may_keep(edge_weight: Tensor | None) -> bool:
         return not in_capture(edge_weight)  # A replay may bring other weights in the same memory.
     # Only torch.compile traces again when the weights come to need a gradient. On a GPU its
     # buffers change without a trace in the version counter.
-    guarded = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    guarded = torch.compiler.is_dynamo_compiling() and not in_export()
     return guarded and edge_weight.device.type == "cpu"
 
 

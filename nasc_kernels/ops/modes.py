@@ -21,6 +21,11 @@ def is_traced(tensor: Tensor) -> bool:
     )
 
 
+def in_export() -> bool:
+    # In older torch, `torch.compiler.is_exporting()` is also true under torch.compile.
+    return torch.compiler._is_exporting_flag
+
+
 def in_transform() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is active."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from nasc_kernels.ops.modes import in_export
+
 
 @dataclass(eq=False)
 class CallRecord:
@@ -51,7 +53,7 @@ def record_fused() -> None:
 def record_fallback(reason: str) -> None:
     if not torch.compiler.is_compiling():
         _append(_token, reason)
-    elif not torch.compiler.is_exporting():
+    elif not in_export():
         # Traced Python runs only once. An op that claims to write to a tensor runs on every call.
         torch.ops.nasc_kernels.record_fallback(_token, reason)
 

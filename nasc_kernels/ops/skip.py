@@ -55,9 +55,9 @@ def skip_args(
     flip: bool = False,
 ) -> SkipArgs:
     """Check the arguments and put them in order."""
-    if isinstance(x, tuple | list) and len(x) != 2:
+    if isinstance(x, (tuple, list)) and len(x) != 2:
         raise ValueError(f"x must be a tensor or a (source, target) pair, got {len(x)} items")
-    x, x_dst = x if isinstance(x, tuple | list) else (x, None)
+    x, x_dst = x if isinstance(x, (tuple, list)) else (x, None)
     checks.check_features("x", x)
     num_targets, width = x.shape
     if x_dst is not None:

@@ -85,7 +85,8 @@ def test_options_compile_whole(name, options, keywords):
         return torch.cat([t.flatten() for t in leaves_of(conv(*args, **keywords))])
 
     compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
-    with running("cpu"):
+    # PyG's removal of loops has a shape that depends on the data, which older torch must be told.
+    with running("cpu"), torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_accurate(step(compiled, conv, *args), step(call, conv, *args))
 
 
