@@ -10,12 +10,13 @@ from pathlib import Path
 
 from nasc_kernels.bench import report, results
 from nasc_kernels.bench.cases import FUSED, PYG, RESIDUAL
-from nasc_kernels.bench.layer_tables import best_unfused
+from nasc_kernels.bench.layer_tables import best_unfused, tables
 from nasc_kernels.bench.report import Row, Table
 
 PAGES = ("README.md", "docs/benchmarks.md")
 
 _PART = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end of results -->)", re.DOTALL)
+_DETAILED = ("GATv2Conv", "NASCConv")  # The README shows every contender of these on tolokers.
 _PICTURES = {
     "speed.png": "Speed-up against graph size and degree",
     "memory.png": "Memory saved against graph size and degree",
@@ -44,12 +45,12 @@ def _blocks(name: str, page: Path, folder: Path) -> list[str]:
                 blocks.append(f"![{text}]({link})")
             blocks += [source] * (name == "sweep")
         else:
-            tables = [_headline(result["rows"])] if name == "headline" else results.tables(result)
-            blocks += [source, *(table.markdown() for table in tables)]
+            shown = _headline(result["rows"]) if name == "headline" else results.tables(result)
+            blocks += [source, *(table.markdown() for table in shown)]
     return blocks
 
 
-def _headline(rows: list[Row]) -> Table:
+def _headline(rows: list[Row]) -> list[Table]:
     cells: dict[str, dict[str, str]] = {}
     for row in rows:
         if row["layer"] != RESIDUAL:
@@ -60,7 +61,8 @@ def _headline(rows: list[Row]) -> Table:
     graphs = list(dict.fromkeys(report.graph_name(row["graph"]) for row in rows))
     lines = [[layer, *(row.get(name, "") for name in graphs)] for layer, row in cells.items()]
     title = "Forward plus backward: speed-up over the fastest unfused contender (and over PyG)"
-    return Table(title, ["layer", *graphs], lines)
+    shown = [r for r in rows if r["graph"]["name"] == "tolokers" and r["layer"] in _DETAILED]
+    return [Table(title, ["layer", *graphs], lines), *tables(shown)[:1]]
 
 
 if __name__ == "__main__":
