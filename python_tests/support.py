@@ -101,7 +101,7 @@ def leaves_of(value):
         return [value] if value.is_floating_point() else []
     return (
         [leaf for item in value for leaf in leaves_of(item)]
-        if isinstance(value, tuple | list)
+        if isinstance(value, (tuple, list))
         else []
     )
 
@@ -158,7 +158,7 @@ def assert_parity(backend, fused, plain, tensors):
 
 def converted(value, dtype, device):
     """Arguments of a layer, as new leaves of another dtype and device."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return tuple(converted(item, dtype, device) for item in value)
     if isinstance(value, torch.Tensor) and value.is_floating_point():
         return value.detach().to(device, dtype).requires_grad_(value.layout == torch.strided)

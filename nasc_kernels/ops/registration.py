@@ -79,7 +79,10 @@ def register(op: Op) -> Callable[[Any], Tensors]:
         return tuple(found[field] if field in names else None for field in op.fields)
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
-        op.save(ctx, make(inputs), output)
+        args = make(inputs)
+        if getattr(getattr(args, "edge_weight", None), "requires_grad", False):
+            args = args._replace(keep=False)  # A program traced on constant weights says otherwise.
+        op.save(ctx, args, output)
 
     torch.library.register_autograd(forward_op, autograd, setup_context=setup_context, lib=_LIBRARY)
 

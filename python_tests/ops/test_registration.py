@@ -105,6 +105,16 @@ def test_backward_runs_on_the_back_end_of_its_forward(monkeypatch):
     assert x.grad[:, 0].tolist() == INDEX[0].bincount(minlength=12).tolist()
 
 
+def test_a_call_traced_on_constant_weights_gives_their_gradient_too():
+    x, weight = leaf(12, 5), leaf(EDGES)
+    with Capture() as capture:
+        expected = nk.ops.spmm(x, INDEX, norm="sym", edge_weight=weight)
+    ((op, args),) = capture.calls
+    names = [argument.name for argument in op._schema.arguments]
+    found = op(**dict(zip(names, args, strict=True)) | {"keep": True})[0]
+    assert_accurate(*(torch.autograd.grad(out.sin().sum(), weight) for out in (found, expected)))
+
+
 def test_a_saved_tensor_changed_in_place_is_an_error():
     h, skip = nk.ops.nasc_propagate(leaf(12, 4), INDEX, leaf(1, 8))
     h.relu_()
