@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,9 @@ def _train(args: argparse.Namespace, ranks: Ranks) -> None:
         if ranks.is_first:  # The others may be on machines that lack these files.
             stored = _open_outputs(args)
     stored = ranks.gather(stored)[0]
+    if stored is not None and stored["model"] == settings.model:
+        # Not the presets, which a later release may have changed.
+        settings = replace(settings, **stored["settings"] | flags)
     problem = _load(args, dataset, settings, ranks)
     name, metric = dataset or args.data.name, problem.task.metric
     feed = make_feed(problem, settings, ranks.device, args.data_on_device)

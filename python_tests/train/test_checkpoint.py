@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nasc_kernels.train import checkpoint, cli, experiment, load_dataset, load_model
+from nasc_kernels.train import checkpoint, cli, experiment, load_dataset, load_model, presets
 from nasc_kernels.train.run import Run, _flush_subnormals
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -92,6 +92,14 @@ def test_a_checkpoint_is_neither_overwritten_nor_resumed_with_other_settings(tra
     assert Path("model.pt").read_bytes() == saved
     more = train(f"{command} --resume --runs 3")
     assert more["runs"][:2] == first["runs"] and len(more["runs"]) == 3
+
+
+def test_a_resume_keeps_its_settings_when_the_presets_have_changed(train, monkeypatch):
+    command = f"{SHORT} --checkpoint model.pt"
+    first = train(command)
+    monkeypatch.setitem(presets._NASC, "generated", {"lr": 0.5, "patience": 1})
+    assert train(SHORT)["settings"]["lr"] == 0.5
+    assert train(f"{command} --resume --runs 3")["settings"] == first["settings"] | {"runs": 3}
 
 
 def test_a_failed_write_leaves_the_old_file(monkeypatch):
