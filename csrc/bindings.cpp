@@ -100,12 +100,14 @@ void def(py::module_& module, const char* name, bool (*same)(const A*, const B*,
 
 #define NASC_BIND(isa)                                      \
   module.attr("INSTRUCTION_SET") = #isa;                    \
+  module.attr("VECTOR_BYTES") = isa::vector_bytes();        \
   def(module, "propagate", isa::propagate);                 \
   def(module, "propagate_mix", isa::propagate_mix);         \
   def(module, "edge_dot", isa::edge_dot);                   \
   def(module, "epilogue", isa::epilogue);                   \
   def(module, "epilogue_backward", isa::epilogue_backward); \
   def(module, "gate_backward", isa::gate_backward);         \
+  def(module, "product", isa::product);                     \
   def(module, "attention", isa::attention);                 \
   def(module, "attention_backward", isa::attention_backward)
 
@@ -120,13 +122,18 @@ PYBIND11_MODULE(_C, module) {
   });
   def(module, "build_csr", build_csr);
   def(module, "edge_values", edge_values);
+  def(module, "degree_scale", degree_scale);
   def(module, "same_bytes", same_bytes);
   def(module, "same_indices", same_indices);
+  module.attr("PRODUCT_IS_FASTER") = false;
 #ifdef NASC_WITH_AVX2
   const char* wanted = std::getenv("NASC_INSTRUCTION_SET");
   if (!(wanted && std::string(wanted) == "baseline") && __builtin_cpu_supports("avx2") &&
       __builtin_cpu_supports("fma")) {
     NASC_BIND(avx2);
+    // Elsewhere torch's library is tuned for the CPU, or has wider vectors than ours.
+    module.attr("PRODUCT_IS_FASTER") =
+        __builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f");
     return;
   }
 #endif

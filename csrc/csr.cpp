@@ -1,6 +1,7 @@
 #include "csr.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -25,6 +26,15 @@ void edge_values_as(const EdgeValuesArgs& a, int threads) {
       const T scale = col_scale ? of_row * col_scale[csr.col[e]] : of_row;
       out[e] = weight ? weight[csr.ids[e]] * scale : scale;
     }
+  }
+}
+
+template <class T>
+void degree_scale_as(const DegreeScaleArgs& a, int threads) {
+#pragma omp parallel for num_threads(threads) if (a.csr.rows > kParallelFrom)
+  for (Index row = 0; row < a.csr.rows; ++row) {
+    const T degree = a.csr.rowptr[row + 1] - a.csr.rowptr[row];
+    static_cast<T*>(a.out.data)[row] = degree ? 1 / (a.root ? std::sqrt(degree) : degree) : 0;
   }
 }
 
@@ -82,6 +92,11 @@ void build_csr(const BuildCsrArgs& args, int threads) {
 void edge_values(const EdgeValuesArgs& a, int threads) {
   a.out.dtype == Dtype::f64 ? edge_values_as<double>(a, threads)
                             : edge_values_as<float>(a, threads);
+}
+
+void degree_scale(const DegreeScaleArgs& a, int threads) {
+  a.out.dtype == Dtype::f64 ? degree_scale_as<double>(a, threads)
+                            : degree_scale_as<float>(a, threads);
 }
 
 bool same_bytes(const char* a, const char* b, Index bytes, int threads) {

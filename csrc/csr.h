@@ -20,10 +20,18 @@ struct EdgeValuesArgs {
   Array weight, row_scale, col_scale, out;
 };
 
+struct DegreeScaleArgs {
+  Csr csr;
+  bool root;
+  Array out;
+};
+
 // A stable counting sort by row. Each added loop ends its row.
 void build_csr(const BuildCsrArgs&, int threads);
 
 void edge_values(const EdgeValuesArgs&, int threads);
+
+void degree_scale(const DegreeScaleArgs&, int threads);
 
 bool same_bytes(const char* a, const char* b, Index bytes, int threads);
 

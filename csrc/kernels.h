@@ -88,9 +88,24 @@ struct GateBackwardArgs {
   Array gate, to_h, to_x, third;
 };
 
+struct Matrix {
+  const float* data;
+  Index row_step, col_step;
+};
+
+struct ProductArgs {
+  Matrix left, right;
+  Index rows, inner, cols;
+  Matrix addend;  // Its columns are adjacent.
+  double share;
+  float* out;
+  Index parts;  // If not 0, `out` is [parts, rows, cols]: each the sum over a run of `inner`.
+};
+
 struct Attention {
   Array x_src, key_src, key_dst, att, edge_attr, edge_proj;
   Index heads, channels;
+  Index stored_channels;  // Of x_src, of key_dst in GATv2, and of grad_out: zeros may pad them.
   double slope;
   Dropout dropout;
 };
@@ -115,12 +130,14 @@ struct AttentionBackwardArgs {
 
 #define NASC_DECLARE_KERNELS(isa)                                     \
   namespace isa {                                                     \
+  int vector_bytes();                                                 \
   void propagate(const PropagateArgs&, int threads);                  \
   void propagate_mix(const PropagateMixArgs&, int threads);           \
   void edge_dot(const EdgeDotArgs&, int threads);                     \
   void epilogue(const EpilogueArgs&, int threads);                    \
   void epilogue_backward(const EpilogueBackwardArgs&, int threads);   \
   void gate_backward(const GateBackwardArgs&, int threads);           \
+  void product(const ProductArgs&, int threads);                      \
   void attention(const AttentionArgs&, int threads);                  \
   void attention_backward(const AttentionBackwardArgs&, int threads); \
   }

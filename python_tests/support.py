@@ -50,6 +50,16 @@ def running(backend, split_hubs=True):
         assert record.fused > 0 and record.fallbacks == []
 
 
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def explore(backend, check, examples=60):
     """Run `check(draw)` on seeded Hypothesis examples; fewer in Triton's slow interpreter."""
     interpreted = backend == "triton" and not HAS_GPU

@@ -11,7 +11,7 @@ constexpr T kLowest = sizeof(T) == sizeof(float) ? -__FLT_MAX__ : -__DBL_MAX__;
 
 // The state is the weighted sum, then a vector a head of the maximum, and one of partial sums.
 template <class T, Score kScore>
-class Forward : Tile<T, kScore> {
+class Forward : public Tile<T, kScore> {
   using Base = Tile<T, kScore>;
   using Base::W, Base::kV2, Base::in_, Base::csr_, Base::layout_, Base::keys_;
 
@@ -122,6 +122,8 @@ class Forward : Tile<T, kScore> {
 };
 
 }  // namespace
+
+int vector_bytes() { return kVectorBytes; }
 
 void attention(const AttentionArgs& a, int threads) { sweep_attention<Forward>(a, a.csr, threads); }
 

@@ -23,7 +23,7 @@ NASC_INLINE void in_fours(Use use) {
 // The state is a vector a head of partial D, then the sums of p dp and of p where s is 1.
 // A row's ds add up to zero, so V = (1 - slope) (the first sum - D times the second).
 template <class T, Score kScore>
-class ByTarget : Tile<T, kScore> {
+class ByTarget : public Tile<T, kScore> {
   using Base = Tile<T, kScore>;
   using Base::W, Base::kV2, Base::in_, Base::layout_, Base::keys_;
 
@@ -32,7 +32,7 @@ class ByTarget : Tile<T, kScore> {
       : Base(a.in, a.by_target, a.in.key_dst, kV2 ? a.in.x_src : a.in.key_src),
         a_(a),
         span_(span(a)),
-        grad_(a.grad_out, layout_),
+        grad_(a.grad_out, this->stored_),
         grad_key_(kV2 ? a.grad_key_dst : Array{}, layout_),
         lanes_(3 * in_.heads * W) {}
 
@@ -141,7 +141,7 @@ class ByTarget : Tile<T, kScore> {
 // The state is a vector a head of partial sums of ds (of ds s for GAT), the sum of m p g, and for
 // GATv2 the sum of ds where s is 1, then the edge features' rows of `sums`.
 template <class T, Score kScore>
-class BySource : Tile<T, kScore> {
+class BySource : public Tile<T, kScore> {
   using Base = Tile<T, kScore>;
   using Base::W, Base::kV2, Base::kEdgeRows, Base::in_, Base::layout_, Base::keys_, Base::proj_;
 
@@ -150,10 +150,10 @@ class BySource : Tile<T, kScore> {
       : Base(a.in, a.by_source, kV2 ? a.in.x_src : a.in.key_src, a.in.key_dst),
         a_(a),
         state_size_(state_size(a)),
-        x_(kV2 ? Array{} : a.in.x_src, layout_),
+        x_(kV2 ? Array{} : a.in.x_src, this->stored_),
         grad_x_(a.grad_x, layout_),
         grad_edge_(kEdgeRows && !proj_.data ? a.grad_edge : Array{}, layout_),
-        grads_(a.grad_out, layout_),
+        grads_(a.grad_out, this->stored_),
         lanes_(3 * in_.heads * W),
         to_edge_(kEdgeRows ? layout_.size : 0) {}
 

@@ -1,11 +1,12 @@
 // h = A x, with a row epilogue while the row is in the first-level cache. A thread owns whole
-// rows, or pieces of a hub, and adds a few neighbours at a time across the whole width.
+// rows, or pieces of a hub. It sums a strip of the width in registers over a run of neighbours.
 #include "sweep.h"
 
 namespace nasc::NASC_ISA {
 namespace {
 
-constexpr int kGroup = 4;
+constexpr int kMaxStrip = 13;  // Vectors: as many as the registers hold.
+constexpr Index kRun = 32;     // Entries that are summed on their own, for accuracy.
 
 template <class T, class Stored>
 class Gather {
@@ -15,11 +16,18 @@ class Gather {
       : layout_(a.width),
         col_(a.csr.col),
         last_(a.csr.rowptr[a.csr.rows] - 1),
-        // About 8 KB in flight: enough to cover memory's latency, and well inside the cache.
-        ahead_(larger<Index>(kGroup, smaller<Index>(32, 8192 / (a.width * sizeof(Stored))))),
-        values_(static_cast<const T*>(a.values.data)),
+        varies_(a.values.data ? -1 : 0),
+        values_(a.values.data ? static_cast<const T*>(a.values.data) : &kOne),
         x_(static_cast<const Stored*>(a.x.data)),
-        x_end_(x_ + a.x.size) {}
+        x_end_(x_ + a.x.size) {
+    const Index vectors = layout_.size / W, strips = (vectors + kMaxStrip - 1) / kMaxStrip;
+    Index strip = (vectors + strips - 1) / strips;
+    while (vectors > 1 && (vectors - 1) % strip == 0) --strip;  // The last one needs two vectors.
+    step_ = strip * W, last_strip_ = (vectors - 1) / strip * step_;
+    ahead_ = smaller<Index>(32, 4096 / (step_ * sizeof(Stored)));  // It covers memory's latency.
+    add_inner_ = adder(strip);
+    add_last_ = a.width < W ? &add_narrow : adder(vectors - last_strip_ / W);
+  }
 
   template <class Args>
   static Index state_size(const Args& a) {
@@ -27,14 +35,12 @@ class Gather {
   }
 
   NASC_INLINE void gather(Index, Index begin, Index end, T* sum) const {
-    // The odd entries go first, since that group sets the sum instead of adding to it.
-    const Index odd = (end - begin) % kGroup;
-    if (begin == end) return clear(sum, layout_.size);
-    if (odd == 1) add<1, true>(begin, sum);
-    if (odd == 2) add<2, true>(begin, sum);
-    if (odd == 3) add<3, true>(begin, sum);
-    if (odd == 0) add<kGroup, true>(begin, sum);
-    for (Index e = begin + (odd ? odd : kGroup); e < end; e += kGroup) add<kGroup, false>(e, sum);
+    Index from = begin;
+    do {
+      const Run run{from, smaller(from + kRun, end), from == begin};
+      for (Index c = 0; c < last_strip_; c += step_) add_inner_(*this, run, c, step_, sum);
+      add_last_(*this, run, last_strip_, layout_.channels - last_strip_, sum);
+    } while ((from += kRun) < end);
   }
 
   void merge(T* sum, const T* other) const { add_to(sum, other, layout_.size); }
@@ -44,47 +50,69 @@ class Gather {
   const Layout<T> layout_;
 
  private:
-  template <int N, bool kFirst>
-  NASC_INLINE void add(Index e, T* sum) const {
-    constexpr Index line = 64 / sizeof(Stored);
-    const Index width = layout_.channels;
-    const Stored *row[N], *next[N];
-    Vec<T> weight[N];
-    NASC_UNROLL
-    for (int i = 0; i < N; ++i) {
-      row[i] = x_ + col_[e + i] * width;
-      next[i] = x_ + col_[smaller(e + i + ahead_, last_)] * width;
-      weight[i] = values_ ? splat(values_[e + i]) : splat(T(1));
+  static constexpr T kOne = 1;
+
+  struct Run {
+    Index begin, end;
+    bool is_first;  // It sets the sum instead of adding to it.
+  };
+  using Adder = void (*)(const Gather&, const Run&, Index start, Index length, T* sum);
+
+  template <int N = kMaxStrip>
+  static Adder adder(Index vectors) {
+    if constexpr (N > 1) {
+      if (vectors < N) return adder<N - 1>(vectors);
     }
-    auto step = [&](Index c, auto fetch) NASC_LAMBDA {
-      Vec<T> group = weight[0] * fetch(row[0] + c);  // Summed on its own, for accuracy.
-      NASC_UNROLL
-      for (int i = 1; i < N; ++i) group = fma(weight[i], fetch(row[i] + c), group);
-      store(sum + c, kFirst ? group : load(sum + c) + group);
-    };
-    auto whole = [](const Stored* from) { return load(from); };
-    Index c = 0;
-    for (; c + line <= width; c += line) {
-      NASC_UNROLL
-      for (int i = 0; i < N; ++i) __builtin_prefetch(next[i] + c);
-      NASC_UNROLL
-      for (Index k = 0; k < line; k += W) step(c + k, whole);
-    }
-    if (c == width) return;
-    NASC_UNROLL
-    for (int i = 0; i < N; ++i) {
-      __builtin_prefetch(next[i] + c);
-      __builtin_prefetch(next[i] + width - 1);
-    }
-    for (; c + W <= width; c += W) step(c, whole);
-    if (c == width) return;
-    step(c, [&](const Stored* from) { return load_part<T>(from, width - c, x_end_); });
+    return &add_strip<N>;
   }
 
+  // The last vector ends where the strip does, so it may repeat lanes of the one before it.
+  template <int N>
+  static void add_strip(const Gather& g, const Run& run, Index start, Index length, T* sum) {
+    constexpr int line = 64 / sizeof(Stored);
+    const Index width = g.layout_.channels, tail = length - W;
+    const auto at = [tail](int i) { return i < N - 1 ? i * W : tail; };
+    const Stored* x = g.x_ + start;
+    Vec<T> strip[N] = {};
+    for (Index e = run.begin; e < run.end; ++e) {
+      const Stored* row = x + g.col_[e] * width;
+      const Stored* next = x + g.col_[smaller(e + g.ahead_, g.last_)] * width;
+      NASC_UNROLL
+      for (int c = 0; c < N * W; c += line) __builtin_prefetch(next + c);
+      if (width % line) __builtin_prefetch(next + length - 1);
+      const Vec<T> weight = g.weight(e);
+      NASC_UNROLL
+      for (int i = 0; i < N; ++i) strip[i] = fma(weight, load(row + at(i)), strip[i]);
+    }
+    sum += start;
+    if (!run.is_first) {
+      NASC_UNROLL
+      for (int i = 0; i < N; ++i) strip[i] += load(sum + at(i));
+    }
+    NASC_UNROLL
+    for (int i = 0; i < N; ++i) store(sum + at(i), strip[i]);
+  }
+
+  // For rows shorter than a vector.
+  static void add_narrow(const Gather& g, const Run& run, Index, Index width, T* sum) {
+    Vec<T> strip{};
+    for (Index e = run.begin; e < run.end; ++e) {
+      __builtin_prefetch(g.x_ + g.col_[smaller(e + g.ahead_, g.last_)] * width);
+      strip = fma(g.weight(e), load_part<T>(g.x_ + g.col_[e] * width, width, g.x_end_), strip);
+    }
+    strip = where(first_lanes<T>(width), strip);
+    store(sum, run.is_first ? strip : load(sum) + strip);
+  }
+
+  NASC_INLINE Vec<T> weight(Index e) const { return splat(values_[e & varies_]); }
+
   const std::int32_t* const col_;
-  const Index last_, ahead_;
+  const Index last_, varies_;  // The second has all bits set if there are values.
   const T* const values_;
   const Stored *const x_, *const x_end_;
+  Index step_, last_strip_;  // In channels.
+  Index ahead_;              // In entries.
+  Adder add_inner_, add_last_;
 };
 
 // out = scale h + bias + addend_scale addend
@@ -98,9 +126,17 @@ class Propagate : public Gather<T, Stored> {
         out_(a.out, this->layout_),
         addend_rows_(addend_.count()),
         scale_(a.scale),
-        addend_scale_(a.addend_scale) {}
+        addend_scale_(a.addend_scale),
+        is_plain_(a.scale == 1 && !bias_.data && !addend_) {}
+
+  // The addend may be the result's own memory.
+  NASC_INLINE T* place(Index row, T* state) const {
+    out_.prefetch_after(row), addend_.prefetch_after(row);
+    return addend_ ? state : out_.draft(row);
+  }
 
   NASC_INLINE void finish(Index row, const T* h, T*) const {
+    if (is_plain_) return out_.commit(row);
     const T *addend = row < addend_rows_ ? addend_.read(row) : nullptr, *bias = bias_.data;
     const Vec<T> scale = splat(scale_), addend_scale = splat(addend_scale_);
     T* out = out_.draft(row);
@@ -117,6 +153,7 @@ class Propagate : public Gather<T, Stored> {
   const Rows<T> addend_, out_;
   const Index addend_rows_;
   const T scale_, addend_scale_;
+  const bool is_plain_;
 };
 
 // h, logit = [x, h] . gate, and skip = a x + b h with constants or a = sigmoid(logit), b = 1 - a
@@ -133,14 +170,16 @@ class PropagateMix : public Gather<T, Stored> {
         a_(a.a),
         b_(a.b) {}
 
+  NASC_INLINE T* place(Index row, T*) const {
+    x_.prefetch_after(row), h_.prefetch_after(row);
+    return h_.draft(row);
+  }
+
   NASC_INLINE void finish(Index row, const T* h, T*) const {
     const Index size = this->layout_.size;
     const T *x = x_.read(row), *gate = gate_.data;
-    T* out = h_.draft(row);
     Vec<T> of_x{}, of_h{}, a = splat(a_), b = splat(b_);
-    for (Index c = 0; c < size; c += kLanes<T>) {
-      store(out + c, load(h + c));
-      if (!gate) continue;
+    for (Index c = 0; gate && c < size; c += kLanes<T>) {
       of_x = fma(load(x + c), load(gate + c), of_x);
       of_h = fma(load(h + c), load(gate + size + c), of_h);
     }
@@ -149,7 +188,7 @@ class PropagateMix : public Gather<T, Stored> {
     if (gate) logits_[row] = logit[0];
     if (!skip_) return;
     if (gate) sigmoids(logit, a, b);
-    out = skip_.draft(row);
+    T* out = skip_.draft(row);
     for (Index c = 0; c < size; c += kLanes<T>) {
       store(out + c, fma(a, load(x + c), b * load(h + c)));
     }
@@ -190,6 +229,7 @@ class EdgeDot {
     }
   }
 
+  static T* place(Index, T* state) { return state; }
   void merge(T*, const T*) const {}
   void finish(Index, const T*, T*) const {}
 

@@ -69,6 +69,11 @@ class Rows {
     prefetch_bytes(static_cast<const char*>(array_.data) + row * bytes_, bytes_);
   }
 
+  // For a pass that takes rows in order, which the hardware is slow to notice beside a gather.
+  NASC_INLINE void prefetch_after(Index row) const {
+    if (array_.data && (row + 5) * width_ <= array_.size) prefetch(row + 4);
+  }
+
  private:
   static constexpr int W = kLanes<T>;
 

@@ -77,6 +77,7 @@ void sweep_dense(const Args& args, Index rows, Layout<T> layout, int threads, Ar
 }
 
 // For a Kernel that reduces a row's entries to `state_size(args)` numbers:
+//   place(row, state)                where the row's state goes: that scratch, or its result
 //   gather(row, begin, end, state)   sets the state from a run of entries, which may be empty
 //   merge(state, other)              adds a later run's state
 //   finish(row, state, sums)         writes the row's results
@@ -94,10 +95,11 @@ void sweep_sparse(const Args& args, const Csr& csr, Layout<T> layout, int thread
   share_out<T, Kernel>(args, schedule.num_pieces, size, threads, run_piece);
 
   const TaskSums<T> sums(schedule.num_tasks, total, layout);
-  auto run_task = [&](Kernel& kernel, Index t, T* state) {
+  auto run_task = [&](Kernel& kernel, Index t, T* scratch) {
     const Task task = schedule.tasks[t];
-    T *piece = partial.get() + task.first_piece * size, *own_sums = state + size;
+    T *piece = partial.get() + task.first_piece * size, *own_sums = scratch + size;
     for (Index row = task.begin; row < task.end; ++row) {
+      T* const state = kernel.place(row, scratch);
       const Index begin = csr.rowptr[row], end = csr.rowptr[row + 1];
       if (end - begin <= kHubEntries) {
         kernel.gather(row, begin, end, state);

@@ -82,6 +82,9 @@ class Neighbours {
 
 template <class T, Score kScore>
 class Tile {
+ public:
+  static T* place(Index, T* state) { return state; }
+
  protected:
   static constexpr int W = kLanes<T>;
   static constexpr bool kV2 = kScore != Score::gat, kEdgeRows = kScore == Score::gatv2_with_edges;
@@ -91,10 +94,11 @@ class Tile {
       : in_(in),
         csr_(csr),
         layout_(in.heads, in.channels),
+        stored_(in.heads, in.stored_channels),
         att_(in.att, layout_),
         proj_(in.edge_proj, layout_),
-        own_(kV2 ? own_key : Array{}, layout_),
-        keys_(kV2 ? other_key : in.x_src, layout_),
+        own_(kV2 ? own_key : Array{}, stored_),
+        keys_(kV2 ? other_key : in.x_src, stored_),
         minus_own_(layout_.size),
         edge_attr_(static_cast<const T*>(in.edge_attr.data)),
         own_scores_(static_cast<const T*>(own_key.data)),
@@ -208,7 +212,7 @@ class Tile {
 
   const Attention in_;
   const Csr csr_;
-  const Layout<T> layout_;
+  const Layout<T> layout_, stored_;
   const Table<T> att_, proj_;
   const Rows<T> own_;
   Neighbours<T> keys_;  // For GAT, whose keys are scalars, the rows of x_src.

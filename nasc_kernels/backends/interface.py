@@ -22,6 +22,11 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, without the call that a small graph would notice when it does nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 class Edges(NamedTuple):
     """Checked edges, and what to do about loops on the way to a `Csr`."""
 
@@ -92,7 +97,10 @@ class AttentionGrads(NamedTuple):
 
 
 class Backend(Protocol):
-    """A back end is a package with these functions."""
+    """A back end is a package with these functions.
+
+    The CPU's also has `same_contents`, `product` and `product_pays`, which stand in for torch's.
+    """
 
     NAME: str
 
@@ -103,6 +111,9 @@ class Backend(Protocol):
         self, csr: Csr, weight: Tensor | None, row_scale: Tensor | None, col_scale: Tensor | None
     ) -> Tensor:
         """`weight[id] * row_scale[row] * col_scale[col]` by entry; all wide, at least one given."""
+
+    def degree_scale(self, csr: Csr, root: bool, dtype: torch.dtype) -> Tensor:
+        """One over each row's number of entries, or over its root, as wide `[rows]`; 0 for none."""
 
     def propagate(
         self,

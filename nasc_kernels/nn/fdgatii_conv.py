@@ -9,10 +9,19 @@ from torch.nn import Parameter, functional
 from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.utils import add_self_loops, remove_self_loops, softmax, to_edge_index
 
+from nasc_kernels.nn.gcn2_conv import fold_identity
 from nasc_kernels.nn.links import read_links
-from nasc_kernels.nn.routing import falls_back, for_pyg, is_adjacency, is_flipped, takes_mean
+from nasc_kernels.nn.routing import (
+    falls_back,
+    for_pyg,
+    is_adjacency,
+    is_flipped,
+    project,
+    takes_mean,
+)
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.attention import attend
+from nasc_kernels.ops.products import linear
 
 _SLOPE = 0.2
 
@@ -98,8 +107,11 @@ class FDGATIIConv(MessagePassing):
             targets = sources if rows in (None, sources.size(0)) else sources[:rows]
         checks.check_beside("x[1]", targets, sources, (None, self.channels))
 
-        x_src = self.lin_src(sources)
-        x_dst = x_src.new_zeros(targets.shape) if self.lin_dst is None else self.lin_dst(targets)
+        x_src = project(self.lin_src, sources)
+        if self.lin_dst is None:
+            x_dst = x_src.new_zeros(targets.shape)
+        else:
+            x_dst = project(self.lin_dst, targets)
         if unfused:
             h = self._unfused(x_src, x_dst, for_pyg(edges))
         else:
@@ -145,12 +157,8 @@ class FDGATIIConv(MessagePassing):
             raise ValueError(f"x_0 has {x_0.size(0)} rows, fewer than the {h.size(0)} targets")
         if x_0.size(0) > h.size(0):
             x_0 = x_0[: h.size(0)]
+        weight1 = fold_identity(self.weight1, self.beta)
         if self.weight2 is None:
-            return torch.lerp(h, x_0.to(h.dtype), self.alpha) @ self._folded(self.weight1, 1.0)
-        initial = x_0 @ self._folded(self.weight2, self.alpha)
-        return torch.addmm(initial, h, self._folded(self.weight1, 1 - self.alpha))
-
-    def _folded(self, weight: Tensor, share: float) -> Tensor:
-        """`share M(weight)`, so that the identity costs no pass over the nodes."""
-        identity = torch.diag(weight.new_full((self.channels,), share * (1 - self.beta)))
-        return torch.add(identity, weight, alpha=share * self.beta)
+            return linear(torch.lerp(h, x_0.to(h.dtype), self.alpha), weight1.T)
+        initial = linear(x_0, self.alpha * fold_identity(self.weight2, self.beta).T)
+        return linear(h, (1 - self.alpha) * weight1.T).add_(initial)

@@ -12,8 +12,8 @@ from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
 from torch_geometric.typing import SparseTensor
 
 from nasc_kernels.graph import Graph
-from nasc_kernels.ops.modes import in_autocast, in_transform
-from nasc_kernels.ops.products import is_emulated, linear
+from nasc_kernels.ops.modes import in_autocast, in_transform, is_traced
+from nasc_kernels.ops.products import linear
 from nasc_kernels.ops.records import record_fallback
 
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
@@ -64,7 +64,12 @@ def is_plain_linear(module: torch.nn.Module | None) -> bool:
     if module is None:
         return True
     stock = _acts_as(module, Linear) or _acts_as(module, torch.nn.Linear)
-    watched = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+    watched = (
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
     return stock and not watched and not _has_hooks(module) and _is_dense(module.weight)
 
 
@@ -75,8 +80,9 @@ def products_are_plain(lin: Any, lin_root: Any) -> bool:
 
 
 def project(lin: Any, x: Tensor) -> Tensor:
-    """`lin(x)`, by a faster product where torch's would be emulated."""
-    return linear(x, lin.weight, lin.bias) if is_emulated(x) and is_plain_linear(lin) else lin(x)
+    """`lin(x)`, by a faster product than torch's where there is one."""
+    direct = x.is_cpu and not is_traced(x) and is_plain_linear(lin)
+    return linear(x, lin.weight, lin.bias) if direct else lin(x)
 
 
 def is_plain_relu(module: Any) -> bool:

@@ -114,13 +114,11 @@ class Adjacency(Topology):
         args, factors = self._args, _Factors()
         if args.edge_weight is not None:
             factors.weight = self._weight_by_id()
-        if args.mean or (args.sym and factors.weight is None):
-            count = self.csr(False, factors.weight is not None).rowptr.diff().to(self._dtype)
         if args.sym:
-            degree = count if factors.weight is None else self._row_sums(factors.weight)
-            if factors.weight is None and self.num_loops == self.num_targets:
-                root = degree.rsqrt()
+            if factors.weight is None:
+                root = self.backend.degree_scale(self.csr(False, False), True, self._dtype)
             else:
+                degree = self._row_sums(factors.weight)
                 isolated = degree == 0
                 root = degree.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
             # A source that is no target has at most its own loop, as in the square graph.
@@ -128,7 +126,8 @@ class Adjacency(Topology):
             factors.inverse_root_degree = factors.target_scale = root
             factors.source_scale = _resized(root, self.num_sources, lone)
         if args.mean:
-            share = count.clamp(min=1).reciprocal()
+            csr = self.csr(False, with_ids=factors.weight is not None)
+            share = self.backend.degree_scale(csr, False, self._dtype)
             factors.target_scale = root * share if args.sym else share
         return factors
 

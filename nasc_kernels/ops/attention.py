@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nasc_kernels import backends
-from nasc_kernels.backends.interface import Attention, Backend, wide_dtype
+from nasc_kernels.backends.interface import Attention, Backend, cast, wide_dtype
 from nasc_kernels.graph import Graph
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.dropout import draw_seed, dropout_of
@@ -116,7 +116,7 @@ def attend(
     def widened(name: str, tensor: Tensor | None, *shape: int | None) -> Tensor | None:
         if tensor is not None:
             checks.check_beside(name, tensor, x_src, shape)
-        return None if tensor is None else tensor.to(wide)
+        return None if tensor is None else cast(tensor, wide)
 
     if key_src is None:
         checks.check_beside("x_dst", key_dst, x_src, (None, heads, width), (x_src.dtype,))
@@ -124,18 +124,18 @@ def attend(
             att = att.squeeze(0)
         checks.check_beside("att", att, x_src, (heads, width))
         out_dtype = torch.promote_types(x_src.dtype, att.dtype)
-        att, edge_width = att.to(wide), heads * width
+        att, edge_width = cast(att, wide), heads * width
     else:
         checks.check_beside("score_src", key_src, x_src, (x_src.size(0), heads))
         checks.check_beside("score_dst", key_dst, x_src, (None, heads))
         out_dtype = torch.promote_types(x_src.dtype, key_src.dtype)
-        key_src, key_dst, edge_width = key_src.to(wide), key_dst.to(wide), heads
+        key_src, key_dst, edge_width = cast(key_src, wide), cast(key_dst, wide), heads
     sizes = x_src.size(0), key_dst.size(0)
     edges = resolve(edge_index, x_src, *sizes, flip)
     loops = REPLACE if self_loops else KEEP
     if edge_proj is not None:
         checks.check_beside("edge_proj", edge_proj, x_src, (None, edge_width))
-        edge_proj, edge_width = edge_proj.to(wide), edge_proj.size(0)
+        edge_proj, edge_width = cast(edge_proj, wide), edge_proj.size(0)
     if edge_attr is not None:
         edge_attr = widened("edge_attr", edge_attr, _num_ids(edges, loops, *sizes), edge_width)
     if addend is not None:

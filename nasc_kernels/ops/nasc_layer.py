@@ -6,13 +6,12 @@ h, the gate's logits and one bit an element.
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Backend, Mix, wide_dtype
+from nasc_kernels.backends.interface import Backend, Mix, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.dropout import draw_seed, dropout_of
@@ -64,7 +63,7 @@ def nasc_layer(
         checks.check_beside("lin_root.weight", root_weight, x, weight.shape, (x.dtype,))
     if bias is not None:
         checks.check_beside("lin.bias", bias, x, weight.shape[:1])
-        bias = bias.to(wide_dtype(x.dtype))
+        bias = cast(bias, wide_dtype(x.dtype))
     seed = draw_seed(dropout, x.device)
     out = _op(_Args(*args, weight, root_weight, bias, seed, float(dropout), relu))[0]
     assert out is not None
@@ -82,9 +81,13 @@ def _has_bits(a: Any) -> bool:
 def _forward(backend: Backend, a: Any) -> Tensors:
     h, _, logits = propagate_and_gate(backend, a, with_skip=False)
     x_dst, mix = targets_of(a), None
-    y = product(h, a.weight.T)
+    # Where the bias is all that the epilogue would do, the product adds it.
+    is_affine = not (_has_bits(a) or _has_skip(a)) and h.dtype == wide_dtype(h.dtype)
+    y = product(backend, h, a.weight.T, a.bias if is_affine else None)
     if a.root_weight is not None:
-        y = product(x_dst, a.root_weight.T, y, out=y)
+        y = product(backend, x_dst, a.root_weight.T, y, out=y)
+    if is_affine:
+        return y, h, None, None
     if _has_skip(a):
         uses_h = a.gate is not None or a.h_share != 0
         mix = Mix(x_dst, h if uses_h else None, logits, a.x_share, a.h_share)
@@ -98,59 +101,86 @@ def _fake(a: Any) -> Tensors:
     return a.x.new_empty(shape), a.x.new_empty(a.num_targets, a.x.size(1)), fake_logits(a), bits
 
 
-def _rows(start: int, end: int, tensor: Tensor) -> Tensor:
-    return tensor if start == 0 and end >= tensor.size(0) else tensor[start:end]
-
-
 def _backward(
     backend: Backend, a: Any, outputs: Tensors, grads: Tensors, needs: Collection[str]
 ) -> Grads:
     (grad,), (h, logits, bits) = grads, outputs
     assert grad is not None and h is not None
-    x_dst, wide = targets_of(a), wide_dtype(grad.dtype)
-    logits = None if a.gate is None else logits
+    logits, bits = None if a.gate is None else logits, bits if _has_bits(a) else None
+    whole = _Block(grad, bits, targets_of(a), h, logits)
     goes_on = not set(needs) <= {"weight", "root_weight", "bias"}
     if goes_on:
         grad_h, buffers = empty(h.shape, h), grad_buffers(a)
-    sums: Grads = {}
+        whole = whole._replace(to_h=grad_h, to_x=buffers[1])
 
-    def add(name: str, term: Tensor) -> None:
-        total = sums.get(name)
-        sums[name] = term.to(wide) if total is None else total.add_(term)
-
-    # Whether the targets' gradient is only a share of `grad`, which then needs no copy.
-    passes_through = a.gate is None and a.root_weight is None
-    block = max(_BLOCK_BYTES[h.is_cpu] // (max(h.size(1), grad.size(1)) * h.itemsize), _MIN_ROWS)
-    for start in range(0, max(a.num_targets, 1), block):
-        rows = partial(_rows, start, start + block)
-        grad_y = grad_out = rows(grad)
-        if bits is not None and _has_bits(a):
-            grad_y = masked_grad(backend, grad_y, rows(bits), dropout_of(a.p, a.seed), grad.dtype)
-        if "weight" in needs:
-            add("weight", product(grad_y.T, rows(h)))
-        if "root_weight" in needs:
-            add("root_weight", product(grad_y.T, rows(x_dst)))
-        if "bias" in needs:
-            add("bias", grad_y.sum(0, dtype=wide))
-        if not goes_on:
-            continue
-        to_h, to_x = product(grad_y, a.weight, out=rows(grad_h)), rows(buffers[1])
-        mix = Mix(rows(x_dst), rows(h), None if logits is None else rows(logits))
-        found = mix_backward(backend, a, mix, grad_out, to_h, to_h, to_x)
-        to_h.copy_(found.h)  # Free where the back end has reused the buffer.
-        if found.gate is not None:
-            add("gate", found.gate)
-        if a.root_weight is not None:
-            product(grad_y, a.root_weight, found.direct, found.share, out=to_x)
-        elif found.direct is not None and not passes_through:
-            to_x.copy_(found.direct)
-
-    result = {name: t.to(getattr(a, name).dtype) for name, t in sums.items() if t is not None}
+    sums: dict[str, Tensor] = {}
+    size = max(_BLOCK_BYTES[h.is_cpu] // (max(h.size(1), grad.size(1)) * h.itemsize), _MIN_ROWS)
+    for block in whole.split(size):
+        for name, term in _block_backward(backend, a, block, needs).items():
+            sums[name] = sums[name].add_(term) if name in sums else cast(term, wide_dtype(h.dtype))
+    result: Grads = {name: cast(total, getattr(a, name).dtype) for name, total in sums.items()}
     if not goes_on:
-        return dict(result)
-    direct, share = (grad if a.x_share else None, a.x_share) if passes_through else (buffers[1], 1)
-    row_grads = RowGrads(grad_h, direct, share, result.get("gate"))
-    return propagate_back(backend, a, needs, row_grads, buffers) | result
+        return result
+    direct, share = buffers[1], 1.0
+    if _passes_through(a):
+        direct, share = grad, a.x_share
+    rows = RowGrads(grad_h, direct if share else None, share, result.get("gate"))
+    return propagate_back(backend, a, needs, rows, buffers) | result
+
+
+class _Block(NamedTuple):
+    """Some targets' rows of what backward reads, and of the gradients that it passes on, if any."""
+
+    grad: Tensor
+    bits: Tensor | None
+    x: Tensor
+    h: Tensor
+    logits: Tensor | None
+    to_h: Tensor | None = None
+    to_x: Tensor | None = None
+
+    def split(self, size: int) -> Iterator[_Block]:
+        rows = self.grad.size(0)
+        if rows <= size:
+            yield self
+            return
+        for start in range(0, rows, size):
+            parts: list[Any] = [t if t is None else t[start : start + size] for t in self]
+            yield _Block(*parts)
+
+
+def _passes_through(a: Any) -> bool:
+    """Whether the targets' gradient is only a share of the output's, which then needs no copy."""
+    return a.gate is None and a.root_weight is None
+
+
+def _block_backward(
+    backend: Backend, a: Any, block: _Block, needs: Collection[str]
+) -> dict[str, Tensor]:
+    """Fill `to_h` and `to_x`, and return the block's terms of the parameters' gradients."""
+    grad, bits, x, h, logits, to_h, to_x = block
+    grad_y, terms = grad, {}
+    if bits is not None:
+        grad_y = masked_grad(backend, grad, bits, dropout_of(a.p, a.seed), grad.dtype)
+    if "weight" in needs:
+        terms["weight"] = product(backend, grad_y.T, h)
+    if "root_weight" in needs:
+        terms["root_weight"] = product(backend, grad_y.T, x)
+    if "bias" in needs:
+        terms["bias"] = grad_y.sum(0, dtype=wide_dtype(grad.dtype))
+    if to_h is None or to_x is None:
+        return terms
+    product(backend, grad_y, a.weight, out=to_h)
+    found = mix_backward(backend, a, Mix(x, h, logits), grad, to_h, to_h, to_x)
+    if found.h is not to_h:
+        to_h.copy_(found.h)
+    if found.gate is not None:
+        terms["gate"] = found.gate
+    if a.root_weight is not None:
+        product(backend, grad_y, a.root_weight, found.direct, found.share, out=to_x)
+    elif not _passes_through(a) and found.direct is not None and found.direct is not to_x:
+        to_x.copy_(found.direct)
+    return terms
 
 
 _op = register(

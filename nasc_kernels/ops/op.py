@@ -117,13 +117,14 @@ class Op:
         for slot, tensor in zip(slots, saved, strict=False):
             values[slot] = tensor
         for slot, shape, dtype in stand_ins:
-            values[slot] = given[0].new_zeros((), dtype=dtype).expand(shape)
+            values[slot] = given[0].new_empty_strided(shape, [0] * len(shape), dtype=dtype)
         args, outputs = self.args_type._make(values), saved[len(slots) :]
         if not torch.is_grad_enabled():
             return first_order(args, outputs, grads, names)
         if self.piecewise_linear:
             return self.run_backward(args, outputs, grads, names)
-        return self._through_reference(args, grads, names)
+        zeros = {self.fields[slot]: torch.zeros_like(values[slot]) for slot, _, _ in stand_ins}
+        return self._through_reference(args._replace(**zeros), grads, names)
 
     # The Function takes the arguments as one object, and beside it those that need a gradient.
     def _function_forward(self, ctx: Any, args: Any, names: list[str], *_: Tensor) -> Tensors:

@@ -1,7 +1,8 @@
-"""Dense matrix products, which stay with torch.
+"""Dense matrix products. They stay with torch, but for two cases on a CPU where it is slow.
 
-On a CPU without half-precision instructions torch multiplies bf16 and fp16 several times slower
-than fp32, so there the factors are widened first. Both ways accumulate in fp32.
+Without half-precision instructions it multiplies bf16 and fp16 several times slower than fp32, so
+there the factors are widened first; both ways accumulate in fp32. And where the C++ back end's
+fp32 product is the faster one, that runs.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nasc_kernels import backends
 from nasc_kernels.backends.memory import empty
 from nasc_kernels.ops.modes import emulated_cpu_dtypes, in_autocast, in_transform, is_traced
 
@@ -18,6 +20,7 @@ _EMULATED = emulated_cpu_dtypes()
 
 
 def product(
+    backend: Any,
     left: Tensor,
     right: Tensor,
     addend: Tensor | None = None,
@@ -28,52 +31,67 @@ def product(
 
     Under autograd, which only an op's forward meets, `out` is not used.
     """
-    dtype, widen = left.dtype, left.dtype in _EMULATED and left.is_cpu
-    watched = torch.is_grad_enabled() or in_transform()
-    if widen:
-        left, right, addend = (
-            left.float(),
-            right.float(),
-            addend if addend is None else addend.float(),
-        )
-    if out is None and not (widen or watched):
+    dtype, watched = left.dtype, torch.is_grad_enabled() or in_transform()
+    if dtype in _EMULATED and left.is_cpu:
+        addend = None if addend is None else addend.float()
+        result = product(backend, left.float(), right.float(), addend, share)
+        return result.to(dtype) if out is None or watched else out.copy_(result)
+    if watched:
+        out = None
+    elif dtype == torch.float32 and _kernel_pays(backend, left, right.size(1)):
+        return backend.product(left, right, addend, share, out)
+    elif out is None:
         out = empty((left.size(0), right.size(1)), left)
-    into = None if widen or watched else out
     if addend is None:
-        result = torch.mm(left, right, out=into)
-    else:
-        result = torch.addmm(addend, left, right, beta=share, out=into)
-    if not widen:
-        return result
-    return result.to(dtype) if out is None or watched else out.copy_(result)
+        return torch.mm(left, right, out=out)
+    return torch.addmm(addend, left, right, beta=share, out=out)
 
 
-def is_emulated(x: Tensor) -> bool:
-    """Whether `linear` would widen these features."""
-    eligible = x.dtype in _EMULATED and x.is_cpu and x.layout == torch.strided and x.dim() == 2
-    return eligible and not (is_traced(x) or in_autocast() or in_transform())
+def _beats_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether `linear` has a faster way than torch's. Unfit operands get torch's error."""
+    if is_traced(x) or not x.is_cpu or x.layout != torch.strided or x.dim() != 2:
+        return False
+    has_kernel = x.dtype == torch.float32 and _kernel_pays(_backend_for(x), x, weight.size(0))
+    if not (has_kernel or x.dtype in _EMULATED) or in_autocast() or in_transform():
+        return False
+    fits = _fits(weight, x, (weight.size(0), x.size(1)))
+    return fits and (bias is None or _fits(bias, x, weight.shape[:1]))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
-    if is_emulated(x) and weight.dtype == x.dtype:
-        return _WideLinear.apply(x, weight, bias)
+    if _beats_torch(x, weight, bias):
+        return _Linear.apply(x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
 
 
-class _WideLinear(torch.autograd.Function):
-    """Saves the narrow factors, where plain autograd would save their wide copies."""
+def _fits(tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> bool:
+    plain = tensor.is_cpu and tensor.layout == torch.strided and not is_traced(tensor)
+    return plain and tensor.dtype == x.dtype and tensor.shape == shape
+
+
+def _backend_for(x: Tensor) -> Any:
+    return backends.select(backends.chosen(), "cpu", x.dtype)
+
+
+def _kernel_pays(backend: Any, left: Tensor, cols: int) -> bool:
+    return backend.NAME == "cpu" and backend.product_pays(left, cols)
+
+
+class _Linear(torch.autograd.Function):
+    """It saves the factors as they are, where plain autograd would save their wide copies."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return product(x, weight.T, bias)
+        ctx.backend, needs = _backend_for(x), ctx.needs_input_grad
+        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
+        return product(ctx.backend, x, weight.T, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            product(grad, weight) if needs[0] else None,
-            product(grad.T, x) if needs[1] else None,
+            product(ctx.backend, grad, weight) if needs[0] else None,
+            product(ctx.backend, grad.T, x) if needs[1] else None,
             grad.sum(0) if needs[2] else None,
         )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nasc_kernels import backends
-from nasc_kernels.backends.interface import Backend, Mix, wide_dtype
+from nasc_kernels.backends.interface import Backend, Mix, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
 from nasc_kernels.graph import Graph
 from nasc_kernels.ops import checks
@@ -73,7 +73,7 @@ def skip_args(
         checks.check_beside("alpha", shares, x, (None, 2 * width))
         if shares.size(0) != 1 and shares.size(0) != width:
             raise ValueError(f"alpha must have 1 or {width} rows, got {list(shares.shape)}")
-        gate = shares.to(wide_dtype(x.dtype) if shares.size(0) == 1 else x.dtype)
+        gate = cast(shares, wide_dtype(x.dtype) if shares.size(0) == 1 else x.dtype)
         shares = (0.0, 0.0)
     return SkipArgs(
         x=x,
@@ -119,8 +119,8 @@ def propagate_and_gate(
         return backend.propagate_mix(*matrix, a.x, x_dst, gate, a.x_share, a.h_share, with_skip)
     h = backend.propagate(*matrix, a.x, a.x.dtype)
     gate_x, gate_h = a.gate.chunk(2, dim=1)
-    logits = product(x_dst, gate_x.T)
-    logits = product(h, gate_h.T, logits, out=logits)
+    logits = product(backend, x_dst, gate_x.T)
+    logits = product(backend, h, gate_h.T, logits, out=logits)
     return h, torch.lerp(h, x_dst, logits.sigmoid()) if with_skip else None, logits
 
 
@@ -136,7 +136,9 @@ class RowGrads(NamedTuple):
 def grad_buffers(a: Any) -> tuple[Tensor, Tensor]:
     """Room for the gradient of `x` and for that of the targets, which may be its first rows."""
     grad_x = empty(a.x.shape, a.x)
-    return grad_x, grad_x[: a.num_targets] if a.x_dst is None else empty(a.x_dst.shape, a.x_dst)
+    if a.x_dst is not None:
+        return grad_x, empty(a.x_dst.shape, a.x_dst)
+    return grad_x, grad_x if a.num_targets == a.num_sources else grad_x[: a.num_targets]
 
 
 def mix_backward(
@@ -161,8 +163,13 @@ def mix_backward(
         return RowGrads(to_h, to_x, 1.0, third.view(1, -1))
     gate_x, gate_h = a.gate.chunk(2, dim=1)
     assert mix.h is not None
-    grad_gate = torch.cat([product(third.T, mix.x), product(third.T, mix.h)], dim=1)
-    to_h, to_x = product(third, gate_h, to_h, out=to_h), product(third, gate_x, to_x, out=to_x)
+    grad_gate = torch.cat(
+        [product(backend, third.T, mix.x), product(backend, third.T, mix.h)], dim=1
+    )
+    to_h, to_x = (
+        product(backend, third, gate_h, to_h, out=to_h),
+        product(backend, third, gate_x, to_x, out=to_x),
+    )
     return RowGrads(to_h, to_x, 1.0, grad_gate)
 
 

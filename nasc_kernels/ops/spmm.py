@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nasc_kernels import backends
-from nasc_kernels.backends.interface import Backend, wide_dtype
+from nasc_kernels.backends.interface import Backend, cast, wide_dtype
 from nasc_kernels.graph import Graph, as_sizes
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.adjacency import Adjacency, may_keep
@@ -90,7 +90,7 @@ def propagate(
     checks.check_edge_weight(edge_weight, x, edge_tensor(edges).size(1))
     if bias is not None:
         checks.check_beside("bias", bias, x, (x.size(1),))
-        bias = bias.to(wide_dtype(x.dtype))
+        bias = cast(bias, wide_dtype(x.dtype))
     if addend is not None:
         checks.check_beside("addend", addend, x, (num_targets, x.size(1)))
     out_dtype = out_dtype or x.dtype
@@ -160,7 +160,7 @@ def _backward(
         result["bias"] = grad.sum(0, dtype=wide_dtype(grad.dtype))
     if a.addend is not None and "addend" in needs:
         scaled = grad if a.addend_scale == 1 else grad * a.addend_scale
-        result["addend"] = scaled.to(a.addend.dtype)
+        result["addend"] = cast(scaled, a.addend.dtype)
     return result
 
 

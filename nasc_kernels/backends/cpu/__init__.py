@@ -1,9 +1,10 @@
 """Thin calls into the C++ kernels of csrc/."""
 
 from nasc_kernels.backends.cpu.attention import attention, attention_backward
-from nasc_kernels.backends.cpu.csr import build_csr, edge_values, same_contents
+from nasc_kernels.backends.cpu.csr import build_csr, degree_scale, edge_values, same_contents
 from nasc_kernels.backends.cpu.epilogue import epilogue, epilogue_backward, gate_backward
 from nasc_kernels.backends.cpu.extension import INSTRUCTION_SET, THREADED
+from nasc_kernels.backends.cpu.product import product, product_pays
 from nasc_kernels.backends.cpu.propagate import edge_dot, propagate, propagate_mix
 
 NAME = "cpu"
@@ -14,11 +15,14 @@ __all__ = [
     "attention",
     "attention_backward",
     "build_csr",
+    "degree_scale",
     "edge_dot",
     "edge_values",
     "epilogue",
     "epilogue_backward",
     "gate_backward",
+    "product",
+    "product_pays",
     "propagate",
     "propagate_mix",
     "same_contents",

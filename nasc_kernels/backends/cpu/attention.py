@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nasc_kernels.backends.cpu.extension import launch
+from nasc_kernels.backends.cpu.extension import VECTOR_BYTES, launch
 from nasc_kernels.backends.interface import Attention, AttentionGrads, wide_dtype
 from nasc_kernels.backends.memory import empty
 from nasc_kernels.graph import Csr
+
+_PAD_FROM_DEGREE = 8
 
 
 def attention(
@@ -26,7 +28,9 @@ def attention(
     out = empty((csr.num_rows, heads, width), x_src, out_dtype)
     stats = empty((csr.num_rows, heads, 2), x_src, wide_dtype(x_src.dtype))
     weights = stats.new_zeros(csr.num_ids, heads) if with_weights else None
-    launch("attention", csr, _fields(inputs), bias, addend, out, stats, weights)
+    launch(
+        "attention", csr, _fields(inputs, _padding(csr, x_src)), bias, addend, out, stats, weights
+    )
     return out, stats, weights
 
 
@@ -45,9 +49,11 @@ def attention_backward(
     edge_sums = 0 if edge_attr is None else 1 if edge_proj is None else edge_proj.size(0)
     sums = None if att is None else att.new_zeros(1 + edge_sums, *att.shape)
     records = empty((*stats.shape[:2], 4), stats)
+    padding = _padding(by_target, x_src)
     launch(
         "attention_backward",
-        *(by_target, by_source, _fields(inputs), stats, grad_out, grad_weights, records),
+        *(by_target, by_source, _fields(inputs, padding), stats),
+        *(_padded(grad_out, padding), grad_weights, records),
         *(grad_x, grad_key_src, grad_key_dst, grad_edge, sums),
     )
     grad_att = grad_proj = None
@@ -59,5 +65,20 @@ def attention_backward(
     return AttentionGrads(grad_x, grad_key_src, grad_key_dst, grad_att, grad_edge, grad_proj)
 
 
-def _fields(inputs: Attention) -> tuple[Any, ...]:
-    return *inputs[:6], *inputs.x_src.shape[1:], inputs.slope, inputs.dropout
+def _padding(csr: Csr, x_src: Tensor) -> int:
+    """The zeros that make a head whole vectors, if edges are many. Else the kernel pads by edge."""
+    if csr.col.numel() < _PAD_FROM_DEGREE * max(csr.num_rows, csr.num_cols):
+        return 0
+    return -x_src.size(2) % (VECTOR_BYTES // wide_dtype(x_src.dtype).itemsize)
+
+
+def _padded(features: Tensor, padding: int) -> Tensor:
+    return torch.nn.functional.pad(features, (0, padding)) if padding else features
+
+
+def _fields(inputs: Attention, padding: int) -> tuple[Any, ...]:
+    x_src, key_src, key_dst, att, edge_attr, edge_proj, slope, dropout = inputs
+    _, heads, width = x_src.shape
+    key_dst = key_dst if att is None else _padded(key_dst, padding)
+    tensors = _padded(x_src, padding), key_src, key_dst, att, edge_attr, edge_proj
+    return *tensors, heads, width, width + padding, slope, dropout

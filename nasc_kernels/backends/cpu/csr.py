@@ -32,6 +32,12 @@ def edge_values(
     return out
 
 
+def degree_scale(csr: Csr, root: bool, dtype: torch.dtype) -> Tensor:
+    out = empty((csr.num_rows,), csr.rowptr, dtype)
+    launch("degree_scale", csr, root, out)
+    return out
+
+
 def same_contents(tensor: Tensor, copy: Tensor) -> bool:
     """Compare contiguous tensors of one shape: bit for bit, or int64 with its int32 copy."""
     if tensor.dtype == copy.dtype:

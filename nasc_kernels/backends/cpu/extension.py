@@ -13,6 +13,8 @@ _C.set_dtypes(torch.float64, torch.bfloat16, torch.float16)
 
 INSTRUCTION_SET: str = _C.INSTRUCTION_SET
 THREADED: bool = _C.THREADED
+VECTOR_BYTES: int = _C.VECTOR_BYTES
+PRODUCT_IS_FASTER: bool = _C.PRODUCT_IS_FASTER
 
 
 def launch(kernel: str, *fields: Any) -> Any:

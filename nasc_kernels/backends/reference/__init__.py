@@ -4,7 +4,7 @@ Every forward function is differentiable, so none of them writes to a `reuse` bu
 """
 
 from nasc_kernels.backends.reference.attention import attention, attention_backward
-from nasc_kernels.backends.reference.csr import build_csr, edge_values
+from nasc_kernels.backends.reference.csr import build_csr, degree_scale, edge_values
 from nasc_kernels.backends.reference.epilogue import epilogue, epilogue_backward, gate_backward
 from nasc_kernels.backends.reference.propagate import edge_dot, propagate, propagate_mix
 
@@ -14,6 +14,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "build_csr",
+    "degree_scale",
     "edge_dot",
     "edge_values",
     "epilogue",

@@ -53,3 +53,8 @@ def edge_values(
     for factor in factors[1:]:
         values = values * factor
     return values
+
+
+def degree_scale(csr: Csr, root: bool, dtype: torch.dtype) -> Tensor:
+    degree = csr.rowptr.diff().to(dtype)
+    return (degree.rsqrt() if root else degree.reciprocal()).masked_fill(degree == 0, 0)

@@ -1,6 +1,6 @@
 """The GPU back end: Triton kernels, each in one file with its launcher."""
 
-from nasc_kernels.backends.reference.csr import build_csr, edge_values
+from nasc_kernels.backends.reference.csr import build_csr, degree_scale, edge_values
 from nasc_kernels.backends.triton.attention import attention
 from nasc_kernels.backends.triton.attention_backward import attention_backward
 from nasc_kernels.backends.triton.edge_dot import edge_dot
@@ -14,6 +14,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "build_csr",
+    "degree_scale",
     "edge_dot",
     "edge_values",
     "epilogue",

@@ -2,7 +2,6 @@
 
 import resource
 import sys
-from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -10,18 +9,8 @@ import torch
 
 import nasc_kernels as nk
 from nasc_kernels.backends import cpu, reference
-from nasc_kernels.backends.interface import Edges
-from python_tests.support import assert_accurate, results, running
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+from nasc_kernels.backends.interface import Edges, wide_dtype
+from python_tests.support import assert_accurate, results, running, threads
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -61,6 +50,27 @@ def test_the_counting_sort_is_the_references(count, loops):
         found, expected = cpu.build_csr(edges, True), reference.build_csr(edges, True)
     for field in ("rowptr", "col", "ids"):
         assert torch.equal(getattr(found, field), getattr(expected, field))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_propagation_at_every_way_to_cut_a_row_into_strips(dtype):
+    row = torch.tensor([0] * 70 + [2] * 3 + [3] * 600, dtype=torch.int32)
+    col = torch.randint(9, row.shape, dtype=torch.int32)
+    csr = cpu.build_csr(Edges(row, col, 4, 9, False, 0, True, None), False)
+    wide = wide_dtype(dtype)
+    values = torch.randint(-3, 4, row.shape).to(wide)
+    for width in [*range(1, 230), 716, 1256, 1257]:
+        x = torch.randint(-4, 5, (9, width)).to(dtype)  # Whole numbers have exact sums.
+        found, expected = (each.propagate(csr, values, x, wide) for each in (cpu, reference))
+        assert torch.equal(found, expected), width
+
+
+@pytest.mark.parametrize("root", [False, True])
+@pytest.mark.parametrize("backend", [cpu, reference])
+def test_degree_scales(backend, root):
+    row = torch.tensor([0, 2, 2, 2, 2], dtype=torch.int32)
+    csr = backend.build_csr(Edges(row, row, 3, 3, False, 0, True, None), False)
+    assert backend.degree_scale(csr, root, torch.float64).tolist() == [1, 0, 0.5 if root else 0.25]
 
 
 def test_results_do_not_depend_on_the_threads():

@@ -1,0 +1,56 @@
+"""Calls into csrc/vector/product.cpp."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nasc_kernels.backends.cpu.extension import PRODUCT_IS_FASTER, launch
+from nasc_kernels.backends.memory import empty
+
+_WIDTHS = range(32, 513)
+# Below these, copying the factors costs more than the kernel saves.
+_MIN_NODES, _MIN_MULTIPLICATIONS = 1024, 1 << 25
+_MAX_PARTS = 128
+
+
+def product_pays(left: Tensor, cols: int) -> bool:
+    """Whether `product` beats torch's for `left`, a matrix of nodes or its transpose."""
+    if not PRODUCT_IS_FASTER or left.numel() * cols < _MIN_MULTIPLICATIONS:
+        return False
+    nodes, width = left.shape[::-1] if _is_over_nodes(left) else left.shape
+    return nodes >= _MIN_NODES and width in _WIDTHS and cols in _WIDTHS and 1 in left.stride()
+
+
+def product(
+    left: Tensor, right: Tensor, addend: Tensor | None, share: float, reuse: Tensor | None
+) -> Tensor:
+    """`left @ right + share addend` in fp32, for factors of any strides and no size 0.
+
+    `addend` has the result's shape or one row's, `[cols]`. `reuse` may be `addend`.
+    """
+    (rows, inner), cols = left.shape, right.size(1)
+    factors = _matrix(left), _matrix(right), rows, inner, cols
+    if _is_over_nodes(left):
+        # The parts depend on the sizes alone, so that the sum does not depend on the threads.
+        parts = min(4 * max(inner // (4 * _MIN_NODES), 1), _MAX_PARTS, inner)
+        sums = empty((parts, rows, cols), left)
+        launch("product", *factors, None, 0.0, sums, parts)
+        if addend is None:
+            return torch.sum(sums, 0, out=reuse)
+        return torch.add(sums.sum(0), addend, alpha=share, out=reuse)
+    out = empty((rows, cols), left) if reuse is None else reuse
+    addend = None if addend is None else addend.contiguous()
+    by_row = None if addend is None else (addend, cols if addend.dim() == 2 else 0, 1)
+    launch("product", *factors, by_row, share, out, 0)
+    return out
+
+
+def _is_over_nodes(left: Tensor) -> bool:
+    return left.stride(0) == 1 and left.size(1) > left.size(0)
+
+
+def _matrix(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor, *tensor.stride()
