@@ -13,6 +13,7 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nasc_kernels.train import cli
 from nasc_kernels.train.searched import SEARCHED
@@ -20,7 +21,8 @@ from nasc_kernels.train.searched import SEARCHED
 REPOSITORY = Path(__file__).parents[2]
 PAGE, CACHE = REPOSITORY / "docs/accuracy.md", REPOSITORY / "build/accuracy"
 
-WEB = ("chameleon", "cornell", "texas", "wisconsin")
+SMALL = ("cornell", "texas", "wisconsin")
+ATTENTIONS = {kind: f"--attention {kind}" for kind in ("dynamic", "static")}
 NASC_ROWS = {
     "GCN": "--model nasc --skip none",
     "GCN+Res": "--model nasc --skip res",
@@ -40,7 +42,7 @@ class Table:
     published: dict[str, str]  # For some rows, the paper's figures in the order of the columns.
 
 
-def datasets(*names):
+def datasets(*names: str) -> dict[str, str]:
     return {name: f"--dataset {name}" for name in names}
 
 
@@ -48,19 +50,26 @@ TABLES = {
     "fdgatii": Table(
         "--model fdgatii",
         10,
-        {kind: f"--attention {kind}" for kind in ("dynamic", "static")},
-        datasets("Cora", "CiteSeer", *WEB),
-        {"static": "87.79 75.64 65.18 82.43 80.54 86.27"},
+        ATTENTIONS,
+        datasets("Cora", "CiteSeer", "chameleon"),
+        {"static": "87.79 75.64 65.18"},
+    ),
+    "small": Table(
+        "--model fdgatii",
+        30,
+        ATTENTIONS,
+        datasets(*SMALL),
+        {"static": "82.43 80.54 86.27"},
     ),
     "ablation": Table(
         "--model fdgatii --hidden 64",
-        5,
+        10,
         {
             f"{name}, {layers} layer{'s' * (layers > 1)}": f"--variant {variant} --layers {layers}"
             for name, variant in (("without II", "none"), ("Eq. 3", "eq3"), ("Eq. 10", "eq10"))
             for layers in (1, 2)
         },
-        datasets(*WEB),
+        datasets("chameleon", *SMALL),
         {
             "without II, 1 layer": "65.18 65.95 62.16 54.51",
             "without II, 2 layers": "49.78 58.92 57.30 51.76",
@@ -72,7 +81,7 @@ TABLES = {
     ),
     "depth": Table(
         "--model fdgatii --dataset wisconsin --hidden 64 --variant eq3",
-        5,
+        10,
         {"wisconsin": ""},
         {str(layers): f"--layers {layers}" for layers in (1, 2, 4, 8, 16, 32)},
         {"wisconsin": "81.96 83.53 82.16 82.16 81.76 82.55"},
@@ -98,12 +107,12 @@ TABLES = {
 }
 
 
-def measure(flags, runs, args):
+def measure(flags: str, runs: int, args: argparse.Namespace) -> dict[str, Any]:
     """Run one command, or go on from its checkpoint, and give its JSON."""
-    words = flags.split()
-    identity = sorted(zip(words[::2], words[1::2], strict=True)), args.device
+    words: list[Any] = flags.split()
+    identity: tuple[Any, ...] = sorted(zip(words[::2], words[1::2], strict=True)), args.device
     if "fdgatii" not in words:
-        identity += (SEARCHED,)
+        identity += tuple(item for item in SEARCHED.items() if item[0][0] in flags.lower())
     stem = CACHE / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     saved, report = stem.with_suffix(".pt"), stem.with_suffix(".json")
     words += ["--runs", runs, "--root", args.root, "--device", args.device, "--quiet"]
@@ -114,7 +123,7 @@ def measure(flags, runs, args):
     return json.loads(report.read_text())
 
 
-def render(table, args):
+def render(table: Table, args: argparse.Namespace) -> str:
     runs = args.runs or table.runs
     lines = [["", *table.columns], ["---"] * (len(table.columns) + 1)]
     for row, row_flags in table.rows.items():
@@ -128,7 +137,7 @@ def render(table, args):
     return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", f"Command: `{command}`"])
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join(TABLES))
     parser.add_argument("--root", default="data")
