@@ -19,11 +19,11 @@ shift 2
 status=0
 for part; do
     case $part in
-        layers) words=(layers --dataset Cora tolokers arxiv-like --root "$root") ;;
+        layers) words=(layers --dataset Cora tolokers arxiv-like --root "$root" --budget 1.5) ;;
         sweep) words=(layers --plot "$out") ;;
         models) words=(models --dataset Cora CiteSeer chameleon cornell texas wisconsin --root "$root") ;;
         overhead) words=(overhead --scale 1 --rounds 3) ;;
-        scaling) words=(scaling --dataset tolokers --root "$root") ;;
+        scaling) words=(scaling --dataset tolokers --root "$root" --budget 1) ;;
         capacity) words=(scaling --parts capacity) ;;
         *) echo "there is no part '$part'; the parts are ${all[*]}" >&2; exit 2 ;;
     esac
