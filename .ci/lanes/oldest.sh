@@ -3,6 +3,7 @@
 source .ci/lanes/common.sh
 [ -d "$LANE/env" ] || micromamba create -q -y -p "$LANE/env" -c conda-forge \
   python=3.11 'pytorch=2.7.*=cpu*' pyg-lib pytorch_sparse pip
+export CONDA_PREFIX="$LANE/env"  # This build of torch.compile looks there for headers.
 enter_copy
 "$LANE/env/bin/python" -m pip install -q torch_geometric==2.7.0 pytest pytest-xdist hypothesis -e .
 "$LANE/env/bin/python" -m nasc_kernels
