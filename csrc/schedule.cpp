@@ -7,6 +7,10 @@
 #include <new>
 #include <vector>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 namespace nasc {
 namespace {
 
@@ -14,6 +18,14 @@ constexpr std::align_val_t kCacheLine{64};
 constexpr Index kMaxTasks = 1024;
 constexpr Index kMinTaskElements = 1 << 17;
 constexpr Index kRowCost = 2;  // In entries.
+
+int thread_number() {
+#ifdef _OPENMP
+  return omp_get_thread_num();
+#else
+  return 0;
+#endif
+}
 
 }  // namespace
 
@@ -57,12 +69,31 @@ Schedule::Schedule(const Index* rowptr, Index rows, Index width) {
 
 Schedule::~Schedule() { delete storage_; }
 
-void run_team(int threads, void (*body)(void*), void* context) {
-  if (threads <= 1) return body(context);
+struct alignas(64) Queue::Stretch {
+  Index next, end;
+  char apart[64];  // Cores fetch cache lines in pairs.
+};
+
+Queue::Queue(Index count, int threads) : stretches_(threads), memory_(threads * sizeof(Stretch)) {
+  Stretch* all = static_cast<Stretch*>(memory_.data);
+  for (int i = 0; i < threads; ++i) all[i] = {count * i / threads, count * (i + 1) / threads, {}};
+}
+
+Index Queue::take(int& stretch) const {
+  for (int tried = 0; tried < stretches_; ++tried, stretch = (stretch + 1) % stretches_) {
+    Stretch& own = static_cast<Stretch*>(memory_.data)[stretch];
+    const Index number = __atomic_fetch_add(&own.next, 1, __ATOMIC_RELAXED);
+    if (number < own.end) return number;
+  }
+  return -1;
+}
+
+void run_team(int threads, void (*body)(void*, int), void* context) {
+  if (threads <= 1) return body(context, 0);
   std::exception_ptr failure;
 #pragma omp parallel num_threads(threads)
   try {
-    body(context);
+    body(context, thread_number());
   } catch (...) {
 #pragma omp critical(nasc_failure)
     failure = std::current_exception();

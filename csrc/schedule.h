@@ -48,7 +48,22 @@ class Schedule {
   Storage* storage_;
 };
 
-// Calls `body(context)` on up to `threads` threads, and rethrows an exception from any of them.
-void run_team(int threads, void (*body)(void*), void* context);
+// Hands out the numbers below `count`, each once. A thread starts on a stretch of its own, then
+// helps with the others': two threads that meet on a new huge page would each clear one.
+class Queue {
+ public:
+  Queue(Index count, int threads);
+
+  // The next number for a thread that is on `stretch`, at first its own number; -1 at the end.
+  Index take(int& stretch) const;
+
+ private:
+  struct Stretch;
+  const int stretches_;
+  const Memory memory_;
+};
+
+// Calls `body(context, thread)` on up to `threads` threads, and rethrows an exception from any.
+void run_team(int threads, void (*body)(void*, int), void* context);
 
 }  // namespace nasc

@@ -12,15 +12,14 @@ namespace nasc::NASC_ISA {
 template <class T, class Kernel, class Args, class Work>
 void share_out(const Args& args, Index count, Index scratch_size, int threads, Work work) {
   if (count == 0) return;
-  Index next = 0;
-  auto body = [&] {
+  threads = count > 1 ? threads : 1;
+  const Queue queue(count, threads);
+  auto body = [&](int stretch) {
     Kernel kernel(args);
     const Scratch<T> scratch(scratch_size);
-    for (Index i; (i = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < count;) {
-      work(kernel, i, scratch.get());
-    }
+    for (Index i; (i = queue.take(stretch)) >= 0;) work(kernel, i, scratch.get());
   };
-  run_team(count > 1 ? threads : 1, [](void* f) { (*static_cast<decltype(body)*>(f))(); }, &body);
+  run_team(threads, [](void* f, int i) { (*static_cast<decltype(body)*>(f))(i); }, &body);
 }
 
 // One set of padded rows a task, whose total is added to `out`.
