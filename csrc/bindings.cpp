@@ -108,6 +108,8 @@ void def(py::module_& module, const char* name, bool (*same)(const A*, const B*,
   def(module, "epilogue_backward", isa::epilogue_backward); \
   def(module, "gate_backward", isa::gate_backward);         \
   def(module, "product", isa::product);                     \
+  def(module, "layer", isa::layer);                         \
+  def(module, "layer_backward", isa::layer_backward);       \
   def(module, "attention", isa::attention);                 \
   def(module, "attention_backward", isa::attention_backward)
 

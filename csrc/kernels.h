@@ -102,6 +102,26 @@ struct ProductArgs {
   Index parts;  // If not 0, `out` is [parts, rows, cols]: each the sum over a run of `inner`.
 };
 
+// The epilogue's `y` is its `out`.
+struct LayerArgs {
+  PropagateMixArgs gather;
+  Array weight, root_weight;
+  EpilogueArgs epilogue;
+};
+
+struct LayerTotals {
+  Array weight, root_weight, bias, gate;
+};
+
+struct LayerBackwardArgs {
+  EpilogueBackwardArgs epilogue;  // Without `grad_y`, and without `bits` if all passed.
+  Array weight, root_weight;
+  GateBackwardArgs gate;  // `grad_h` is `to_h`. Without a weight, the mix has the shares.
+  LayerTotals totals;
+  Index parts;  // Runs of rows, none empty.
+  Array sums;   // Scratch [parts, the totals' sizes together].
+};
+
 struct Attention {
   Array x_src, key_src, key_dst, att, edge_attr, edge_proj;
   Index heads, channels;
@@ -138,6 +158,8 @@ struct AttentionBackwardArgs {
   void epilogue_backward(const EpilogueBackwardArgs&, int threads);   \
   void gate_backward(const GateBackwardArgs&, int threads);           \
   void product(const ProductArgs&, int threads);                      \
+  void layer(const LayerArgs&, int threads);                          \
+  void layer_backward(const LayerBackwardArgs&, int threads);         \
   void attention(const AttentionArgs&, int threads);                  \
   void attention_backward(const AttentionBackwardArgs&, int threads); \
   }

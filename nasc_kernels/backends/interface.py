@@ -66,6 +66,19 @@ class Mix(NamedTuple):
     b: float = 0.0
 
 
+class Layer(NamedTuple):
+    """`dropout(relu(h weightᵀ + x root_weightᵀ + bias))` plus a skip term, all in fp32."""
+
+    weight: Tensor  # [out, in]
+    root_weight: Tensor | None  # [out, in]
+    bias: Tensor | None  # [out]
+    gate: Tensor | None  # [1, 2 in]; without it the skip term has the constant shares.
+    x_share: float
+    h_share: float
+    relu: bool
+    dropout: Dropout | None
+
+
 class Attention(NamedTuple):
     """The inputs of edge attention from S sources to T targets, with H heads of C channels.
 
@@ -99,7 +112,8 @@ class AttentionGrads(NamedTuple):
 class Backend(Protocol):
     """A back end is a package with these functions.
 
-    The CPU's also has `same_contents`, `product` and `product_pays`, which stand in for torch's.
+    The CPU's has more: `same_contents` and `product` stand in for torch's, and `layer` and
+    `layer_backward` for several of these in a row. `product_pays` and `layer_pays` say when.
     """
 
     NAME: str

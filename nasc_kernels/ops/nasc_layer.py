@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Backend, Mix, cast, wide_dtype
+from nasc_kernels.backends.interface import Backend, Layer, Mix, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
 from nasc_kernels.ops import checks
+from nasc_kernels.ops.adjacency import Adjacency
 from nasc_kernels.ops.dropout import draw_seed, dropout_of
 from nasc_kernels.ops.epilogue import fake_bits, masked_grad
 from nasc_kernels.ops.op import Grads, Op, Tensors
@@ -34,6 +35,7 @@ from nasc_kernels.ops.skip import (
 _BLOCK_BYTES = {True: 2 << 20, False: 128 << 20}  # By `is_cpu`.
 _MIN_ROWS = 4096
 
+_PARAMETERS_OF_Y = frozenset({"weight", "root_weight", "bias"})
 _OWN_FIELDS = {
     "weight": "Tensor",
     "root_weight": "Tensor | None",
@@ -78,7 +80,19 @@ def _has_bits(a: Any) -> bool:
     return a.relu or a.seed is not None
 
 
-def _forward(backend: Backend, a: Any) -> Tensors:
+def _as_one_kernel(backend: Any, a: Any) -> Layer | None:
+    """The layer as the CPU's kernel for all its steps takes it, if that kernel is to run."""
+    if backend.NAME != "cpu" or not backend.layer_pays(a.num_targets, a.weight):
+        return None
+    if a.gate is not None and a.gate.size(0) != 1:
+        return None
+    dropout = dropout_of(a.p, a.seed)
+    return Layer(a.weight, a.root_weight, a.bias, a.gate, a.x_share, a.h_share, a.relu, dropout)
+
+
+def _forward(backend: Any, a: Any) -> Tensors:
+    if layer := _as_one_kernel(backend, a):
+        return backend.layer(*Adjacency(backend, a).matrix(), a.x, targets_of(a), layer)
     h, _, logits = propagate_and_gate(backend, a, with_skip=False)
     x_dst, mix = targets_of(a), None
     # Where the bias is all that the epilogue would do, the product adds it.
@@ -102,30 +116,33 @@ def _fake(a: Any) -> Tensors:
 
 
 def _backward(
-    backend: Backend, a: Any, outputs: Tensors, grads: Tensors, needs: Collection[str]
+    backend: Any, a: Any, outputs: Tensors, grads: Tensors, needs: Collection[str]
 ) -> Grads:
     (grad,), (h, logits, bits) = grads, outputs
     assert grad is not None and h is not None
     logits, bits = None if a.gate is None else logits, bits if _has_bits(a) else None
-    whole = _Block(grad, bits, targets_of(a), h, logits)
-    goes_on = not set(needs) <= {"weight", "root_weight", "bias"}
-    if goes_on:
-        grad_h, buffers = empty(h.shape, h), grad_buffers(a)
-        whole = whole._replace(to_h=grad_h, to_x=buffers[1])
+    x_dst, to_h, to_x = targets_of(a), None, None
+    if not _PARAMETERS_OF_Y.issuperset(needs):
+        to_h, (grad_x, to_x) = empty(h.shape, h), grad_buffers(a)
+    if layer := _as_one_kernel(backend, a):
+        mix = Mix(x_dst, h, logits, a.x_share, a.h_share)
+        result = backend.layer_backward(layer, grad, bits, mix, to_h, to_x, needs)
+    else:
+        result = _by_blocks(backend, a, _Block(grad, bits, x_dst, h, logits, to_h, to_x), needs)
+    if to_h is None or to_x is None:
+        return result
+    direct, share = (grad, a.x_share) if _passes_through(a) else (to_x, 1.0)
+    rows = RowGrads(to_h, direct if share else None, share, result.get("gate"))
+    return propagate_back(backend, a, needs, rows, (grad_x, to_x)) | result
 
-    sums: dict[str, Tensor] = {}
-    size = max(_BLOCK_BYTES[h.is_cpu] // (max(h.size(1), grad.size(1)) * h.itemsize), _MIN_ROWS)
-    for block in whole.split(size):
+
+def _by_blocks(backend: Backend, a: Any, whole: _Block, needs: Collection[str]) -> Grads:
+    h, sums = whole.h, dict[str, Tensor]()
+    row_bytes = max(h.size(1), whole.grad.size(1)) * h.itemsize
+    for block in whole.split(max(_BLOCK_BYTES[h.is_cpu] // row_bytes, _MIN_ROWS)):
         for name, term in _block_backward(backend, a, block, needs).items():
             sums[name] = sums[name].add_(term) if name in sums else cast(term, wide_dtype(h.dtype))
-    result: Grads = {name: cast(total, getattr(a, name).dtype) for name, total in sums.items()}
-    if not goes_on:
-        return result
-    direct, share = buffers[1], 1.0
-    if _passes_through(a):
-        direct, share = grad, a.x_share
-    rows = RowGrads(grad_h, direct if share else None, share, result.get("gate"))
-    return propagate_back(backend, a, needs, rows, buffers) | result
+    return {name: cast(total, getattr(a, name).dtype) for name, total in sums.items()}
 
 
 class _Block(NamedTuple):
@@ -136,8 +153,8 @@ class _Block(NamedTuple):
     x: Tensor
     h: Tensor
     logits: Tensor | None
-    to_h: Tensor | None = None
-    to_x: Tensor | None = None
+    to_h: Tensor | None
+    to_x: Tensor | None
 
     def split(self, size: int) -> Iterator[_Block]:
         rows = self.grad.size(0)

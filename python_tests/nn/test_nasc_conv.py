@@ -7,7 +7,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 import nasc_kernels as nk
 from nasc_kernels.ops.epilogue import epilogue
-from python_tests.ops import plain
+from python_tests.ops.plain import NascEquations
 from python_tests.support import (
     WIDTHS,
     assert_accurate,
@@ -24,31 +24,6 @@ from python_tests.support import (
 )
 
 ALPHAS = ["node", "channel", 0.3, None]
-
-
-class Equations(torch.nn.Module):
-    """The paper's equations over a layer's parameters."""
-
-    def __init__(self, conv, targets, mask=1.0):
-        super().__init__()
-        self.conv, self.targets, self.mask = conv, targets, mask
-
-    def forward(self, x, index, weight=None):
-        conv = self.conv
-        x, x_dst = x if isinstance(x, tuple) else (x, x[: self.targets])
-        norm = {"gcn": "sym", "sage": "mean"}[conv.backbone] if conv.normalize else None
-        h = plain.spmm(x, index, self.targets, norm, norm == "sym", weight)
-        y = conv.lin(h) + (conv.lin_root(x_dst) if conv.backbone == "sage" else 0)
-        y = conv.norm(y) if conv.norm else y
-        y = (conv.act(y) if conv.act else y) * self.mask
-        if conv.skip == "none":
-            return y
-        a = 1.0 if conv.skip == "res" else conv.alpha
-        a = conv.lin_gate(torch.cat([x_dst, h], 1)).sigmoid() if isinstance(a, str) else a
-        skip = x_dst + h if a is None else a * x_dst + (1 - a) * h
-        if conv.dense:
-            return torch.cat([y, skip], 1)
-        return y + (skip if skip.shape == y.shape else conv.lin_skip(skip))
 
 
 def check_options(draw, backend, hooked=False, **more):
@@ -68,7 +43,7 @@ def check_options(draw, backend, hooked=False, **more):
     weight = (torch.rand(index.size(1)) + 0.1) / 50 if not conv.normalize else None
     weight = torch.rand(index.size(1)) + 0.1 if weight is None and draw(st.booleans()) else weight
     fused_args = (x, nk.Graph.from_edge_index(index, (sources, targets)), weight)
-    equations = Equations(conv, targets)
+    equations = NascEquations(conv, targets)
     if not hooked:
         assert_layers_agree(backend, conv, equations, x, index, weight, fused_args=fused_args)
         return
@@ -116,9 +91,9 @@ def test_dropout_falls_on_y_alone(backend, alpha, norm):
     with running(backend):
         found = layer_results(conv, (x, index), device=device)
     assert_accurate(
-        found, layer_results(Equations(conv, 12, mask), (x, index), dtype=torch.float64)
+        found, layer_results(NascEquations(conv, 12, mask), (x, index), dtype=torch.float64)
     )
-    torch.testing.assert_close(conv.eval()(x, index), Equations(conv, 12)(x, index))
+    torch.testing.assert_close(conv.eval()(x, index), NascEquations(conv, 12)(x, index))
 
 
 @on_kernels
@@ -127,8 +102,8 @@ def test_dropout_falls_on_y_alone(backend, alpha, norm):
 def test_half_precision(backend, dtype, alpha):
     conv = nk.nn.NASCConv(20, alpha=alpha, backbone="sage", act=None).to(dtype)
     args = (torch.randn(12, 20).to(dtype), small_graph())
-    exact = layer_results(Equations(conv, 12), args, dtype=torch.float64)
-    rounded = layer_results(Equations(conv, 12), args, dtype=dtype)
+    exact = layer_results(NascEquations(conv, 12), args, dtype=torch.float64)
+    rounded = layer_results(NascEquations(conv, 12), args, dtype=dtype)
     with running(backend):
         found = layer_results(conv, args, dtype=dtype, device=device_of(backend))
     assert_accurate(found, exact, rounded, bound=torch.finfo(dtype).eps)
@@ -140,7 +115,7 @@ def test_only_the_gradients_that_are_needed(frozen, alpha):
     conv = nk.nn.NASCConv(6, alpha=alpha, backbone="sage").requires_grad_(frozen == "x")
     x, index = torch.randn(12, 6, requires_grad=frozen != "x"), small_graph()
     wanted = list(conv.parameters()) if frozen == "x" else [x]
-    outputs = conv(x, index), Equations(conv, 12)(x, index)
+    outputs = conv(x, index), NascEquations(conv, 12)(x, index)
     assert_accurate(*(torch.autograd.grad(out.square().sum(), wanted) for out in outputs))
 
 
@@ -148,7 +123,7 @@ def test_only_the_gradients_that_are_needed(frozen, alpha):
 def test_hooks_on_its_parts_take_effect(part):
     conv, args = nk.nn.NASCConv(6, backbone="sage"), (torch.randn(12, 6), small_graph())
     getattr(conv, part).register_forward_hook(lambda module, args, out: out + 1)
-    assert_accurate(layer_results(conv, args), layer_results(Equations(conv, 12), args))
+    assert_accurate(layer_results(conv, args), layer_results(NascEquations(conv, 12), args))
 
 
 @pytest.mark.parametrize("backbone", ["gcn", "sage"])
@@ -158,7 +133,7 @@ def test_adj_t(backbone):
     weight = torch.rand(index.size(1))
     with running("cpu"):
         out = conv(x, to_torch_csr_tensor(index.flip(0), weight, 12))
-    torch.testing.assert_close(out, Equations(conv, 12)(x, index, weight))
+    torch.testing.assert_close(out, NascEquations(conv, 12)(x, index, weight))
 
 
 def test_reset_parameters_changes_every_weight():
@@ -202,4 +177,4 @@ def test_backward_in_several_blocks(backend, backbone, alpha, monkeypatch):
     monkeypatch.setattr("nasc_kernels.ops.nasc_layer._BLOCK_BYTES", {True: 0, False: 0})
     monkeypatch.setattr("nasc_kernels.ops.nasc_layer._MIN_ROWS", 5)
     conv = nk.nn.NASCConv(6, alpha=alpha, backbone=backbone)
-    assert_layers_agree(backend, conv, Equations(conv, 12), torch.randn(12, 6), small_graph())
+    assert_layers_agree(backend, conv, NascEquations(conv, 12), torch.randn(12, 6), small_graph())

@@ -35,3 +35,28 @@ def attention(x_src, index, targets, loops, score):
         index, _ = add_self_loops(remove_self_loops(index)[0], num_nodes=min(len(x_src), targets))
     weights = softmax(score(*index), index[1], num_nodes=targets)
     return scatter(weights[:, :, None] * x_src[index[0]], index[1], 0, targets)
+
+
+class NascEquations(torch.nn.Module):
+    """The paper's equations over a layer's parameters."""
+
+    def __init__(self, conv, targets, mask=1.0):
+        super().__init__()
+        self.conv, self.targets, self.mask = conv, targets, mask
+
+    def forward(self, x, index, weight=None):
+        conv = self.conv
+        x, x_dst = x if isinstance(x, tuple) else (x, x[: self.targets])
+        norm = {"gcn": "sym", "sage": "mean"}[conv.backbone] if conv.normalize else None
+        h = spmm(x, index, self.targets, norm, norm == "sym", weight)
+        y = conv.lin(h) + (conv.lin_root(x_dst) if conv.backbone == "sage" else 0)
+        y = conv.norm(y) if conv.norm else y
+        y = (conv.act(y) if conv.act else y) * self.mask
+        if conv.skip == "none":
+            return y
+        a = 1.0 if conv.skip == "res" else conv.alpha
+        a = conv.lin_gate(torch.cat([x_dst, h], 1)).sigmoid() if isinstance(a, str) else a
+        skip = x_dst + h if a is None else a * x_dst + (1 - a) * h
+        if conv.dense:
+            return torch.cat([y, skip], 1)
+        return y + (skip if skip.shape == y.shape else conv.lin_skip(skip))

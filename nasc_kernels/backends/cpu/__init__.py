@@ -4,6 +4,7 @@ from nasc_kernels.backends.cpu.attention import attention, attention_backward
 from nasc_kernels.backends.cpu.csr import build_csr, degree_scale, edge_values, same_contents
 from nasc_kernels.backends.cpu.epilogue import epilogue, epilogue_backward, gate_backward
 from nasc_kernels.backends.cpu.extension import INSTRUCTION_SET, THREADED
+from nasc_kernels.backends.cpu.layer import layer, layer_backward, layer_pays
 from nasc_kernels.backends.cpu.product import product, product_pays
 from nasc_kernels.backends.cpu.propagate import edge_dot, propagate, propagate_mix
 
@@ -21,6 +22,9 @@ __all__ = [
     "epilogue",
     "epilogue_backward",
     "gate_backward",
+    "layer",
+    "layer_backward",
+    "layer_pays",
     "product",
     "product_pays",
     "propagate",

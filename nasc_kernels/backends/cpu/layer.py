@@ -1,0 +1,76 @@
+"""Calls into csrc/vector/layer.cpp: a NASC layer's steps in one pass over the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from nasc_kernels.backends.cpu.extension import PRODUCT_IS_FASTER, launch
+from nasc_kernels.backends.interface import Layer, Mix
+from nasc_kernels.backends.memory import empty
+from nasc_kernels.graph import Csr
+
+_WIDTHS = range(32, 513, 8)
+_MIN_ROWS = 256  # Below this, copying the weights costs more than the kernel saves.
+_MAX_PARTS = 128
+
+
+def layer_pays(rows: int, weight: Tensor) -> bool:
+    """Whether `layer` takes these sizes, and beats its steps run one by one."""
+    if not PRODUCT_IS_FASTER or weight.dtype != torch.float32 or rows < _MIN_ROWS:
+        return False
+    out_channels, in_channels = weight.shape
+    return in_channels in _WIDTHS and out_channels in _WIDTHS
+
+
+def layer(
+    csr: Csr, values: Tensor | None, x: Tensor, x_dst: Tensor, own: Layer
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The layer's output, h, the gate's logits and the epilogue's bits."""
+    (rows, in_channels), width = x_dst.shape, own.weight.size(0)
+    h, out = empty((rows, in_channels), x), empty((rows, width), x)
+    logits = None if own.gate is None else empty((rows,), x)
+    bits = empty((rows, width // 8), x, torch.uint8) if own.relu or own.dropout else None
+    mix = None
+    if logits is not None or own.x_share or own.h_share:
+        uses_h = logits is not None or own.h_share
+        mix = Mix(x_dst, h if uses_h else None, logits, own.x_share, own.h_share)
+    gather = csr, values, x, in_channels, x_dst, own.gate, 0.0, 0.0, h, None, logits
+    epilogue = out, width, own.bias, own.relu, own.dropout, mix, out, bits
+    launch("layer", gather, own.weight, own.root_weight, epilogue)
+    return out, h, logits, bits
+
+
+def layer_backward(
+    own: Layer,
+    grad: Tensor,
+    bits: Tensor | None,
+    mix: Mix,
+    to_h: Tensor | None,
+    to_x: Tensor | None,
+    needs: Collection[str],
+) -> dict[str, Tensor]:
+    """The gradients of the parameters in `needs`. With `to_h`, which it fills, the gate's too.
+
+    `to_x` is filled only if there is a gate or a root weight.
+    """
+    rows, (width, in_channels) = grad.size(0), own.weight.shape
+    wanted = {*needs, "gate"} if to_h is not None else needs
+    totals = {
+        name: torch.empty_like(parameter)
+        for name, parameter in zip(own._fields[:4], own, strict=False)
+        if parameter is not None and name in wanted
+    }
+    # The parts depend on the sizes alone, so that the sums do not depend on the threads.
+    parts = min(max(rows // (16 * width), 1) * 4, _MAX_PARTS, rows)
+    sums = empty((parts, sum(total.numel() for total in totals.values())), grad)
+    launch(
+        "layer_backward",
+        (grad, width, bits, 1.0 if own.dropout is None else own.dropout.scale, None),
+        *(own.weight, own.root_weight),
+        (grad, in_channels, to_h, mix, own.gate, to_h, to_x, None),
+        *(tuple(map(totals.get, own._fields[:4])), parts, sums),
+    )
+    return totals
