@@ -16,12 +16,21 @@ namespace {
 
 PyObject *float64, *bfloat16, *float16;  // torch's dtypes, which are never freed.
 
-// `owner.name`, with the name interned once.
-#define NASC_ATTR(owner, name)                               \
-  [](py::handle of) -> py::object {                          \
+// A Python string, interned once.
+#define NASC_NAME(name)                                      \
+  [] {                                                       \
     static PyObject* key = PyUnicode_InternFromString(name); \
-    return of.attr(py::handle(key));                         \
-  }(owner)
+    return key;                                              \
+  }()
+
+py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// `owner.name` and `owner.name()`.
+#define NASC_ATTR(owner, name) checked(PyObject_GetAttr(owner.ptr(), NASC_NAME(name)))
+#define NASC_CALL(owner, name) checked(PyObject_CallMethodNoArgs(owner.ptr(), NASC_NAME(name)))
 
 // Converts to the type of whichever field it initialises.
 struct Field {
@@ -59,16 +68,17 @@ Field::operator T() const {
   } else if (value.is_none()) {
     return T{};
   } else if constexpr (std::is_pointer_v<T>) {
-    return reinterpret_cast<T>(NASC_ATTR(value, "data_ptr")().template cast<std::uintptr_t>());
+    return reinterpret_cast<T>(NASC_CALL(value, "data_ptr").template cast<std::uintptr_t>());
   } else if constexpr (std::is_same_v<T, Array>) {
     const PyObject* dtype = NASC_ATTR(value, "dtype").ptr();
     const Dtype narrow = dtype == bfloat16  ? Dtype::bf16
                          : dtype == float16 ? Dtype::f16
                                             : Dtype::f32;
-    return {*this, dtype == float64 ? Dtype::f64 : narrow, Field{NASC_ATTR(value, "numel")()}};
+    return {*this, dtype == float64 ? Dtype::f64 : narrow, Field{NASC_CALL(value, "numel")}};
   } else if constexpr (std::is_same_v<T, Csr>) {
-    return {Field{NASC_ATTR(value, "rowptr")}, Field{NASC_ATTR(value, "col")},
-            Field{NASC_ATTR(value, "ids")}, Field{NASC_ATTR(value, "num_rows")}};
+    const py::object rowptr = NASC_ATTR(value, "rowptr");
+    return {Field{rowptr}, Field{NASC_ATTR(value, "col")}, Field{NASC_ATTR(value, "ids")},
+            NASC_CALL(rowptr, "numel").template cast<Index>() - 1};
   } else if constexpr (std::is_same_v<T, Dropout>) {
     const std::uint64_t* seed = Field{NASC_ATTR(value, "seed")};
     return {true, *seed, Field{NASC_ATTR(value, "threshold")}, Field{NASC_ATTR(value, "scale")}};

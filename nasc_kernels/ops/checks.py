@@ -18,16 +18,17 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 def check_features(name: str, x: Tensor, dims: Sequence[str] = ("nodes", "channels")) -> None:
     """A dense floating-point tensor with the given axes, within the limits."""
     _check_float_tensor(name, x)
-    if x.dim() != len(dims):
-        raise ValueError(f"{name} must have shape [{', '.join(dims)}], got {list(x.shape)}")
+    shape = x.shape
+    if len(shape) != len(dims):
+        raise ValueError(f"{name} must have shape [{', '.join(dims)}], got {list(shape)}")
     if torch.compiler.is_compiling():  # A comparison would narrow the range of a dynamic size.
         return
-    if not 0 < x.shape[1:].numel() <= MAX_WIDTH:
+    if not 0 < shape[1:].numel() <= MAX_WIDTH:
         raise ValueError(
-            f"{name} must have 1 to {MAX_WIDTH} values a node, got the shape {list(x.shape)}"
+            f"{name} must have 1 to {MAX_WIDTH} values a node, got the shape {list(shape)}"
         )
-    if x.size(0) > MAX_NODES:
-        raise ValueError(f"{name} has {x.size(0)} rows; the limit is {MAX_NODES}")
+    if shape[0] > MAX_NODES:
+        raise ValueError(f"{name} has {shape[0]} rows; the limit is {MAX_NODES}")
 
 
 def check_beside(
@@ -42,9 +43,7 @@ def check_beside(
     By default it may have any dtype that is accumulated like `x`'s, as autocast produces.
     """
     _check_float_tensor(name, tensor)
-    if tensor.dim() != len(shape) or any(
-        want is not None and want != size for want, size in zip(shape, tensor.shape, strict=False)
-    ):
+    if not _has_shape(tensor, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
     if dtypes is None:
@@ -85,6 +84,16 @@ def check_fraction(name: str, value: float) -> None:
     check_number(name, value)
     if not 0.0 <= value <= 1.0:
         raise ValueError(f"{name} must be between 0 and 1, got {value}")
+
+
+def _has_shape(tensor: Tensor, shape: Sequence[int | None]) -> bool:
+    sizes = tensor.shape
+    if len(sizes) != len(shape):
+        return False
+    for axis, wanted in enumerate(shape):
+        if wanted is not None and wanted != sizes[axis]:
+            return False
+    return True
 
 
 def _check_float_tensor(name: str, tensor: Tensor) -> None:

@@ -59,7 +59,7 @@ class Op:
         self.types = [hint.__forward_arg__ for hint in self.args_type.__annotations__.values()]
         self.tensor_slots = [i for i, kind in enumerate(self.types) if kind.startswith("Tensor")]
         self._dense_slots = [i for i in self.tensor_slots if self.fields[i] not in _KEPT_STRIDED]
-        self.function: Any = type(
+        function: Any = type(
             self.name.title().replace("_", ""),
             (torch.autograd.Function,),
             {
@@ -67,6 +67,8 @@ class Op:
                 "backward": staticmethod(self._function_backward),
             },
         )
+        # What `Function.apply` does before this serves transforms, which never come this way.
+        self._apply_function = super(torch.autograd.Function, function).apply
 
     def run_forward(self, args: Any) -> Tensors:
         backend = _backend_for(args)
@@ -101,7 +103,8 @@ class Op:
                     slots.append(slot)
         ctx.layout = constants, slots, stand_ins
         ctx.save_for_backward(*[args[i] for i in slots], *[outputs[i] for i in self.saved_outputs])
-        ctx.mark_non_differentiable(*[t for t in outputs[self.differentiable :] if t is not None])
+        if others := outputs[self.differentiable :]:
+            ctx.mark_non_differentiable(*[t for t in others if t is not None])
         ctx.set_materialize_grads(False)
 
     def differentiate(
@@ -141,8 +144,12 @@ class Op:
         """Run eagerly, as the autograd Function if anything needs a gradient."""
         if not torch.is_grad_enabled():
             return self.run_forward(args)
-        slots = [i for i in self.tensor_slots if getattr(args[i], "requires_grad", False)]
-        return self.function.apply(args, [self.fields[i] for i in slots], *[args[i] for i in slots])
+        names, tensors = [], []
+        for slot in self.tensor_slots:
+            if getattr(args[slot], "requires_grad", False):
+                names.append(self.fields[slot])
+                tensors.append(args[slot])
+        return self._apply_function(args, names, *tensors)
 
     def _dense(self, args: Any, skip: Collection[str] = ()) -> Any:
         for slot in self._dense_slots:
