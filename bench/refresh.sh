@@ -22,7 +22,7 @@ for part; do
         layers) words=(layers --dataset Cora tolokers arxiv-like --root "$root" --budget 1.5) ;;
         sweep) words=(layers --plot "$out") ;;
         models) words=(models --dataset Cora CiteSeer chameleon cornell texas wisconsin --root "$root") ;;
-        overhead) words=(overhead --scale 1 --rounds 3) ;;
+        overhead) words=(overhead --scale 1 --rounds 7) ;;
         scaling) words=(scaling --dataset tolokers --root "$root" --budget 1) ;;
         capacity) words=(scaling --parts capacity) ;;
         *) echo "there is no part '$part'; the parts are ${all[*]}" >&2; exit 2 ;;

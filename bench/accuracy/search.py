@@ -136,7 +136,8 @@ class Search:
         key = json.dumps([trial, index], sort_keys=True)
         if key in self.scores:
             return self.scores[key]
-        settings = Settings(**COMMON | trial)
+        options: dict[str, Any] = COMMON | trial
+        settings = Settings(**options)
         problem = prepare(load_named(self.dataset, self.root), settings)
         assert isinstance(problem, OneGraph)
         feed = RecordingFeed(problem, self.ranks.device)

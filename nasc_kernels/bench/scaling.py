@@ -1,7 +1,7 @@
 """`nasc-bench scaling`: the fused layers at awkward shapes, on more threads and on more edges."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -36,13 +36,12 @@ def _shapes(args: Namespace, usual: Shape) -> Iterator[Row]:
         (graph, usual),
         *((graph, replace(usual, channels=width, heads=1)) for width in _WIDTHS),
         (graph, replace(usual, dtype=torch.bfloat16)),
-        (graphs.star(10_000 if args.quick else 1_000_000), usual),
     ]
+    star = graphs.star(10_000 if args.quick else 1_000_000)
     for layer in args.layers or _FAMILIES:
-        if layer.startswith("GAT"):
-            yield _alone(layer, graph, replace(usual, channels=64, heads=8), args.budget)
-        for workload, shape in variants:
-            yield _alone(layer, workload, shape, args.budget)
+        many_heads = [(graph, replace(usual, channels=64, heads=8))] * layer.startswith("GAT")
+        yield from _in_turns(layer, [*many_heads, *variants], args.budget)
+        yield from _in_turns(layer, [(star, usual)], args.budget)
 
 
 def _threads(args: Namespace, shape: Shape) -> Iterator[Row]:
@@ -69,7 +68,7 @@ def _edges(args: Namespace, shape: Shape) -> Iterator[Row]:
     name = "cora-like" if args.quick else "arxiv-like"  # Its features are past a CPU's cache.
     small, large = (find_graph(name, args.root, scale) for scale in (1, 10))
     for layer in args.layers or _FAMILIES:
-        pair = [_alone(layer, graph, shape, args.budget) for graph in (small, large)]
+        pair = _in_turns(layer, [(small, shape), (large, shape)], args.budget)
         yield {**pair[0], "larger": pair[1]}
 
 
@@ -126,21 +125,24 @@ def _check(layer: str, shape: Shape) -> None:
     enter(case, [FUSED, case.cheapest_baseline])
 
 
-def _alone(layer: str, graph: Workload, shape: Shape, budget: float) -> Row:
-    """The fused layer's time beside its floor."""
-    _check(layer, shape)
-    entry = Entry(ours=True)
+def _in_turns(layer: str, variants: Sequence[tuple[Workload, Shape]], budget: float) -> list[Row]:
+    """The fused layer's time beside its floor for each variant, all timed in the same turns."""
 
-    def measure() -> Row | None:
+    def start(entry: Entry, graph: Workload, shape: Shape) -> Row | None:
         case = make_case(layer, graph, shape)
         entry.step = partial(case.step, case.prepare(FUSED))
         on_kernels(layer, entry.step)
-        race({FUSED: entry}, shape.device, budget, least=1)
         return floor_of(case)
 
-    floor = entry.run(measure)
-    entry.step = None
-    return {**describe(layer, graph, shape), "contenders": {FUSED: entry.record}, "floor": floor}
+    rows, entries = [], {}
+    for number, (graph, shape) in enumerate(variants):
+        _check(layer, shape)
+        entries[number] = entry = Entry(ours=True)
+        floor = entry.run(partial(start, entry, graph, shape))
+        contenders = {FUSED: entry.record}
+        rows.append({**describe(layer, graph, shape), "contenders": contenders, "floor": floor})
+    race(entries, variants[0][1].device, budget)
+    return rows
 
 
 def _records(entries: dict[str, Entry]) -> Row:

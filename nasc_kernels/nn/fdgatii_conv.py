@@ -9,7 +9,7 @@ from torch.nn import Parameter, functional
 from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.utils import add_self_loops, remove_self_loops, softmax, to_edge_index
 
-from nasc_kernels.nn.gcn2_conv import fold_identity
+from nasc_kernels.nn.identity_mapping import identity_mapped
 from nasc_kernels.nn.links import read_links
 from nasc_kernels.nn.routing import (
     falls_back,
@@ -21,7 +21,6 @@ from nasc_kernels.nn.routing import (
 )
 from nasc_kernels.ops import checks
 from nasc_kernels.ops.attention import attend
-from nasc_kernels.ops.products import linear
 
 _SLOPE = 0.2
 
@@ -157,8 +156,8 @@ class FDGATIIConv(MessagePassing):
             raise ValueError(f"x_0 has {x_0.size(0)} rows, fewer than the {h.size(0)} targets")
         if x_0.size(0) > h.size(0):
             x_0 = x_0[: h.size(0)]
-        weight1 = fold_identity(self.weight1, self.beta)
         if self.weight2 is None:
-            return linear(torch.lerp(h, x_0.to(h.dtype), self.alpha), weight1.T)
-        initial = linear(x_0, self.alpha * fold_identity(self.weight2, self.beta).T)
-        return linear(h, (1 - self.alpha) * weight1.T).add_(initial)
+            mixed = torch.lerp(h, x_0.to(h.dtype), self.alpha)
+            return identity_mapped(mixed, self.weight1, self.beta)
+        out = identity_mapped(h, self.weight1, self.beta, 1 - self.alpha)
+        return out.add_(identity_mapped(x_0, self.weight2, self.beta, self.alpha))

@@ -1,13 +1,19 @@
 """PyG's GATConv on the attention kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 
 from nasc_kernels.nn.attention import EdgeAttention, attention_reason
 from nasc_kernels.nn.links import count_targets, read_links
 from nasc_kernels.nn.routing import falls_back, for_pyg, is_flipped, project
+from nasc_kernels.ops.modes import in_autocast, is_traced
+from nasc_kernels.ops.products import linear
+
+_PRODUCT_FROM_VALUES, _PRODUCT_TO_HEADS = 1 << 17, 16
 
 
 class GATConv(pyg.GATConv):
@@ -43,11 +49,13 @@ class GATConv(pyg.GATConv):
         links = read_links(edge_index)
         num_targets = count_targets(x_src, x_dst, size, links, is_flipped(self))
         call = EdgeAttention(self, x_src, num_targets, links.edges)
-        score_src = (x_src * self.att_src).sum(-1)
-        if x_dst is None:
+        if x_dst is x_src:
+            score_src, score_dst = _scores(x_src, self.att_src, self.att_dst)
+        elif x_dst is None:
+            (score_src,) = _scores(x_src, self.att_src)
             score_dst = score_src.new_zeros(num_targets, self.heads)
         else:
-            score_dst = (x_dst * self.att_dst).sum(-1)
+            (score_src,), (score_dst,) = _scores(x_src, self.att_src), _scores(x_dst, self.att_dst)
         score_edge = None
         if edge_attr is not None and self.lin_edge is not None:
             score_edge = self._edge_scores(call, call.features(edge_attr))
@@ -58,3 +66,18 @@ class GATConv(pyg.GATConv):
         rows = self.lin_edge(edge_attr) if projection is None else projection
         scores = (rows.unflatten(-1, (self.heads, self.out_channels)) * self.att_edge).sum(-1)
         return scores if projection is None else edge_attr @ scores
+
+
+def _scores(x: Tensor, *atts: Tensor) -> Sequence[Tensor]:
+    """`(x * att).sum(-1)` for each `att`.
+
+    For many nodes that is one product with a block-diagonal matrix, which needs no temporaries as
+    large as `x`. A compiler avoids those itself, and autocast would round the product.
+    """
+    heads = x.size(1)
+    as_it_is = is_traced(x) or in_autocast() or any(att.dtype != x.dtype for att in atts)
+    if as_it_is or x.numel() < _PRODUCT_FROM_VALUES or heads > _PRODUCT_TO_HEADS:
+        return [(x * att).sum(-1) for att in atts]
+    eye = torch.eye(heads, dtype=x.dtype, device=x.device)
+    matrix = torch.cat(atts).unsqueeze(1) * eye.unsqueeze(2)
+    return linear(x.flatten(1), matrix.reshape(len(atts) * heads, -1)).split(heads, dim=1)

@@ -7,17 +7,11 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from nasc_kernels.nn.gcn_edges import gcn_options
+from nasc_kernels.nn.identity_mapping import identity_mapped
 from nasc_kernels.nn.links import densified
 from nasc_kernels.nn.routing import falls_back, for_pyg
 from nasc_kernels.ops import checks
-from nasc_kernels.ops.products import linear
 from nasc_kernels.ops.spmm import propagate
-
-
-def fold_identity(weight: Tensor, beta: float) -> Tensor:
-    """`(1 − β) I + β W`, which makes the identity mapping one product."""
-    eye = torch.eye(weight.size(0), dtype=weight.dtype, device=weight.device)
-    return torch.lerp(eye, weight, beta)
 
 
 class GCN2Conv(pyg.GCN2Conv):
@@ -39,9 +33,8 @@ class GCN2Conv(pyg.GCN2Conv):
         if x_0.size(0) > rows:
             x_0 = x_0[:rows]
         checks.check_beside("x_0", x_0, x, (rows, x.size(-1)))
-        weight1 = fold_identity(self.weight1, self.beta)
         if self.weight2 is None:
             mixed = propagate(x, addend=x_0, addend_scale=float(self.alpha), **options)
-            return linear(mixed, weight1.T)
-        weight2 = self.alpha * fold_identity(self.weight2, self.beta)
-        return linear(propagate(x, **options), weight1.T).add_(linear(x_0, weight2.T))
+            return identity_mapped(mixed, self.weight1, self.beta)
+        out = identity_mapped(propagate(x, **options), self.weight1, self.beta)
+        return out.add_(identity_mapped(x_0, self.weight2, self.beta, self.alpha))

@@ -68,7 +68,7 @@ class Op:
             },
         )
         # What `Function.apply` does before this serves transforms, which never come this way.
-        self._apply_function = super(torch.autograd.Function, function).apply
+        self._apply_function = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def run_forward(self, args: Any) -> Tensors:
         backend = _backend_for(args)

@@ -9,6 +9,8 @@ from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
 from torch_geometric.utils import to_torch_csr_tensor
 
 import nasc_kernels as nk
+from nasc_kernels.nn import gat_conv
+from nasc_kernels.ops.products import linear
 from python_tests.support import (
     DROP_INS,
     WIDTHS,
@@ -133,6 +135,19 @@ def test_attention(backend, name):
         )
 
     explore(backend, check, 120)
+
+
+@on_kernels
+@pytest.mark.parametrize("heads", [1, 3])
+@pytest.mark.parametrize("targets", ["the same", "others", "none"])
+def test_gat_scores_as_one_product(backend, heads, targets, monkeypatch):
+    products = []
+    monkeypatch.setattr(gat_conv, "_PRODUCT_FROM_VALUES", 0)
+    monkeypatch.setattr(gat_conv, "linear", lambda *args: products.append(args) or linear(*args))
+    x = torch.randn(12, 5)
+    x = {"the same": x, "others": (x, torch.randn(12, 5)), "none": (x, None)}[targets]
+    assert_layers_agree(backend, *twins("GATConv", 5, 4, heads), x, small_graph())
+    assert len(products) == 1 + (targets == "others")
 
 
 def adjacency(kind, weighted):

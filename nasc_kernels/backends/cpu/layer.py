@@ -15,6 +15,7 @@ from nasc_kernels.graph import Csr
 _WIDTHS = range(32, 513, 8)
 _MIN_ROWS = 256  # Below this, copying the weights costs more than the kernel saves.
 _MAX_PARTS = 128
+_TOTALS = ("weight", "root_weight", "bias", "gate")  # In the order of `LayerTotals`.
 
 
 def layer_pays(rows: int, weight: Tensor) -> bool:
@@ -58,11 +59,8 @@ def layer_backward(
     """
     rows, (width, in_channels) = grad.size(0), own.weight.shape
     wanted = {*needs, "gate"} if to_h is not None else needs
-    totals = {
-        name: torch.empty_like(parameter)
-        for name, parameter in zip(own._fields[:4], own, strict=False)
-        if parameter is not None and name in wanted
-    }
+    parameters = {name: getattr(own, name) for name in _TOTALS if name in wanted}
+    totals = {name: torch.empty_like(each) for name, each in parameters.items() if each is not None}
     # The parts depend on the sizes alone, so that the sums do not depend on the threads.
     parts = min(max(rows // (16 * width), 1) * 4, _MAX_PARTS, rows)
     sums = empty((parts, sum(total.numel() for total in totals.values())), grad)
@@ -71,6 +69,6 @@ def layer_backward(
         (grad, width, bits, 1.0 if own.dropout is None else own.dropout.scale, None),
         *(own.weight, own.root_weight),
         (grad, in_channels, to_h, mix, own.gate, to_h, to_x, None),
-        *(tuple(map(totals.get, own._fields[:4])), parts, sums),
+        *(tuple(map(totals.get, _TOTALS)), parts, sums),
     )
     return totals
