@@ -17,7 +17,7 @@ class Gather {
       : layout_(a.width),
         col_(a.csr.col),
         entries_(a.csr.rowptr[a.csr.rows]),
-        varies_(a.values.data ? -1 : 0),
+        value_step_(a.values.data ? 1 : 0),
         values_(a.values.data ? static_cast<const T*>(a.values.data) : &kOne),
         x_(static_cast<const Stored*>(a.x.data)),
         x_end_(x_ + a.x.size) {
@@ -73,18 +73,25 @@ class Gather {
     constexpr int line = 64 / sizeof(Stored);
     const Index width = g.layout_.channels, tail = length - W;
     const auto at = [tail](int i) { return i < N - 1 ? i * W : tail; };
-    const Stored* x = g.x_ + start;
-    const std::int32_t* upcoming = g.upcoming(run);
+    const Stored *x = g.x_ + start, *x_tail = x + tail;
+    const std::int32_t *col = g.col_ + run.begin, *const end = g.col_ + run.end;
+    const Index ahead = g.ahead(run), value_step = g.value_step_;
+    const T* value = g.values_ + run.begin * value_step;
     Vec<T> strip[N] = {};
-    for (Index e = run.begin; e < run.end; ++e) {
-      const Stored *row = x + g.col_[e] * width, *next = x + upcoming[e] * width;
-      NASC_UNROLL
-      for (int c = 0; c < N * W; c += line) __builtin_prefetch(next + c);
-      if (width % line) __builtin_prefetch(next + length - 1);
-      const Vec<T> weight = g.weight(e);
-      NASC_UNROLL
-      for (int i = 0; i < N; ++i) strip[i] = fma(weight, load(row + at(i)), strip[i]);
-    }
+    const auto add = [&](auto aligned) NASC_LAMBDA {
+      for (; col < end; ++col, value += value_step) {
+        const Index row = *col * width, next = col[ahead] * width;
+        NASC_UNROLL
+        for (int c = 0; c < N * W; c += line) __builtin_prefetch(x + next + c);
+        if (!aligned) __builtin_prefetch(x_tail + next + W - 1);
+        const Vec<T> weight = splat(*value);
+        NASC_UNROLL
+        for (int i = 0; i < N; ++i) {
+          strip[i] = fma(weight, load(i < N - 1 ? x + row + i * W : x_tail + row), strip[i]);
+        }
+      }
+    };
+    width % line ? add(false) : add(true);
     sum += start;
     if (!run.is_first) {
       NASC_UNROLL
@@ -98,22 +105,19 @@ class Gather {
   static void add_narrow(const Gather& g, const Run& run, Index, Index width, T* sum) {
     Vec<T> strip{};
     for (Index e = run.begin; e < run.end; ++e) {
-      __builtin_prefetch(g.x_ + g.upcoming(run)[e] * width);
-      strip = fma(g.weight(e), load_part<T>(g.x_ + g.col_[e] * width, width, g.x_end_), strip);
+      __builtin_prefetch(g.x_ + g.col_[e + g.ahead(run)] * width);
+      strip = fma(splat(g.values_[e * g.value_step_]),
+                  load_part<T>(g.x_ + g.col_[e] * width, width, g.x_end_), strip);
     }
     strip = where(first_lanes<T>(width), strip);
     store(sum, run.is_first ? strip : load(sum) + strip);
   }
 
-  // The columns to prefetch, by entry. The look-ahead shrinks at the pattern's end.
-  NASC_INLINE const std::int32_t* upcoming(const Run& run) const {
-    return col_ + smaller(ahead_, entries_ - run.end);
-  }
-
-  NASC_INLINE Vec<T> weight(Index e) const { return splat(values_[e & varies_]); }
+  // The look-ahead shrinks at the pattern's end.
+  NASC_INLINE Index ahead(const Run& run) const { return smaller(ahead_, entries_ - run.end); }
 
   const std::int32_t* const col_;
-  const Index entries_, varies_;  // The second has all bits set if there are values.
+  const Index entries_, value_step_;
   const T* const values_;
   const Stored *const x_, *const x_end_;
   Index step_, last_strip_;  // In channels.

@@ -13,17 +13,18 @@ from nasc_kernels.backends.memory import empty
 from nasc_kernels.graph import Csr
 
 _WIDTHS = range(32, 513, 8)
-_MIN_ROWS = 256  # Below this, copying the weights costs more than the kernel saves.
+_MIN_ROWS_A_CHANNEL = 4  # Below this, copying the weights costs more than the kernel saves.
 _MAX_PARTS = 128
 _TOTALS = ("weight", "root_weight", "bias", "gate")  # In the order of `LayerTotals`.
 
 
 def layer_pays(rows: int, weight: Tensor) -> bool:
     """Whether `layer` takes these sizes, and beats its steps run one by one."""
-    if not PRODUCT_IS_FASTER or weight.dtype != torch.float32 or rows < _MIN_ROWS:
+    if not PRODUCT_IS_FASTER or weight.dtype != torch.float32:
         return False
     out_channels, in_channels = weight.shape
-    return in_channels in _WIDTHS and out_channels in _WIDTHS
+    fits = in_channels in _WIDTHS and out_channels in _WIDTHS
+    return fits and rows >= _MIN_ROWS_A_CHANNEL * max(in_channels, out_channels)
 
 
 def layer(
@@ -62,7 +63,7 @@ def layer_backward(
     parameters = {name: getattr(own, name) for name in _TOTALS if name in wanted}
     totals = {name: torch.empty_like(each) for name, each in parameters.items() if each is not None}
     # The parts depend on the sizes alone, so that the sums do not depend on the threads.
-    parts = min(max(rows // (16 * width), 1) * 4, _MAX_PARTS, rows)
+    parts = min(2 * max(rows // (16 * width), 2), _MAX_PARTS, rows)
     sums = empty((parts, sum(total.numel() for total in totals.values())), grad)
     launch(
         "layer_backward",

@@ -134,7 +134,7 @@ def test_only_fp32_in_whole_vectors_pays(monkeypatch):
     module = importlib.import_module("nasc_kernels.backends.cpu.layer")
     monkeypatch.setattr(module, "PRODUCT_IS_FASTER", True)
     assert cpu.layer_pays(4000, torch.empty(64, 128))
-    assert not cpu.layer_pays(0, torch.empty(64, 128))
+    assert not cpu.layer_pays(100, torch.empty(64, 128))
     assert not cpu.layer_pays(4000, torch.empty(64, 128, dtype=torch.bfloat16))
     for shape in ((100, 128), (128, 100), (8, 128), (128, 1024)):
         assert not cpu.layer_pays(4000, torch.empty(shape))
