@@ -1,6 +1,7 @@
 import gc
+import multiprocessing
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -12,8 +13,7 @@ from nasc_kernels.ops import cache
 from python_tests.support import LAYERS, Square, small_graph
 
 
-@pytest.mark.parametrize("steps", [600, pytest.param(10_000, marks=pytest.mark.slow)])
-def test_memory_is_flat_on_fresh_graphs(steps):
+def usage_before_and_after(steps):
     layers = [nk.nn.GATv2Conv(16, 8, 2, dropout=0.1), nk.nn.NASCConv(16), nk.nn.GCNConv(16, 16)]
 
     def train(count):
@@ -25,10 +25,14 @@ def test_memory_is_flat_on_fresh_graphs(steps):
         return psutil.Process().memory_info().rss, len(gc.get_objects()), len(cache._entries)
 
     gc.disable()  # Nothing may wait for the cycle collector, which does not see tensors' sizes.
-    try:
-        before, after = train(100), train(steps)
-    finally:
-        gc.enable()
+    return train(100), train(steps)
+
+
+@pytest.mark.parametrize("steps", [600, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_memory_is_flat_on_fresh_graphs(steps):
+    # In a new process: in a heap that other tests have left on huge pages, a byte can cost 2 MiB.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        before, after = pool.submit(usage_before_and_after, steps).result()
     assert after[0] - before[0] < 4 * 2**20  # One step's preparation is about 0.25 MiB.
     assert after[1] - before[1] < 200 and after[2] == before[2]
 
