@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 from pathlib import Path
@@ -37,3 +38,14 @@ def data_root(tmp_path_factory):
     for folder in (root, *root.rglob("*/")):
         folder.chmod(0o755)
     return root
+
+
+@pytest.fixture
+def one_kernel_calls(monkeypatch):
+    """Sends every fp32 NASC layer to the CPU's kernel for all its steps, and lists the passes."""
+    cpu, seen = importlib.import_module("nasc_kernels.backends.cpu"), []
+    monkeypatch.setattr(cpu, "layer_pays", lambda rows, weight: weight.dtype == torch.float32)
+    for name in ("layer", "layer_backward"):
+        real = getattr(cpu, name)
+        monkeypatch.setattr(cpu, name, lambda *a, n=name, f=real: seen.append(n) or f(*a))
+    return seen

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -66,6 +67,17 @@ def test_compiles_once_for_all_sizes(name, edge_data):
         assert_accurate(found, step(stock, stock, *args))
         frames = counter.frame_count if nodes == 12 else frames  # noqa: F821
     assert counter.frame_count == frames
+
+
+@pytest.mark.parametrize("name", ["NASCConv", "SAGEConv"])
+def test_the_one_kernel_layer_compiled_and_checkpointed(name, one_kernel_calls):
+    layer, args = Square(name, 8), (torch.randn(12, 8), small_graph())
+    compiled, stock = torch.compile(layer, fullgraph=True, backend="aot_eager"), layer.stock()
+    expected = step(stock, stock, *args)
+    assert_accurate(step(compiled, layer, *args), expected)
+    assert one_kernel_calls == ["layer", "layer_backward"]
+    assert_accurate(step(partial(checkpoint, layer, use_reentrant=False), layer, *args), expected)
+    assert one_kernel_calls[2:] == ["layer", "layer", "layer_backward"]
 
 
 @pytest.mark.parametrize(

@@ -28,18 +28,7 @@ SKIPS = [{"alpha": "node"}, {"alpha": 0.3}, {"alpha": None}, {"skip": "res"}, {"
 BOTH_PASSES = ["layer", "layer_backward"]
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """Sends every fp32 layer to the kernel, and lists the passes that ran."""
-    seen = []
-    monkeypatch.setattr(cpu, "layer_pays", lambda rows, weight: weight.dtype == torch.float32)
-    for name in BOTH_PASSES:
-        real = getattr(cpu, name)
-        monkeypatch.setattr(cpu, name, lambda *a, n=name, f=real: seen.append(n) or f(*a))
-    return seen
-
-
-def test_every_option_on_awkward_graphs(calls):
+def test_every_option_on_awkward_graphs(one_kernel_calls):
     def check(draw):
         index, sources, targets = draw(graphs("cpu"))
         width, skip = draw(WIDTHS), draw(st.sampled_from(SKIPS))
@@ -55,17 +44,17 @@ def test_every_option_on_awkward_graphs(calls):
             x = (x, torch.randn(targets, width))
         weight = torch.rand(index.size(1)) + 0.1 if draw(st.booleans()) else None
         fused_args = (x, nk.Graph.from_edge_index(index, (sources, targets)), weight)
-        calls.clear()
+        one_kernel_calls.clear()
         equations = NascEquations(conv, targets)
         assert_layers_agree("cpu", conv, equations, x, index, weight, fused_args=fused_args)
-        assert calls == BOTH_PASSES
+        assert one_kernel_calls == BOTH_PASSES
 
     explore("cpu", check, 150)
 
 
 @pytest.mark.parametrize("backbone", ["gcn", "sage"])
 @pytest.mark.parametrize("skip", SKIPS, ids=str)
-def test_many_blocks_with_dropout_are_the_same_on_any_threads(calls, backbone, skip):
+def test_many_blocks_with_dropout_are_the_same_on_any_threads(one_kernel_calls, backbone, skip):
     conv = nk.nn.NASCConv(72, backbone=backbone, act=None, dropout=0.4, **skip)
     index = small_graph(3001, 30_000)
     index[:, :1500] = torch.stack([torch.arange(1500), torch.full((1500,), 700)])
@@ -74,7 +63,7 @@ def test_many_blocks_with_dropout_are_the_same_on_any_threads(calls, backbone, s
         torch.manual_seed(4)
         with threads(count):
             runs.append(layer_results(conv, args))
-    assert calls == BOTH_PASSES * 3
+    assert one_kernel_calls == BOTH_PASSES * 3
     assert all(torch.equal(a, b) for run in runs[1:] for a, b in zip(run, runs[0], strict=True))
     torch.manual_seed(4)
     equations = NascEquations(conv, 3001, epilogue(torch.ones(3001, 72), dropout=0.4))
@@ -82,52 +71,52 @@ def test_many_blocks_with_dropout_are_the_same_on_any_threads(calls, backbone, s
 
 
 @pytest.mark.parametrize("bias", [True, False])
-def test_sage_agrees_with_pygs(calls, bias):
+def test_sage_agrees_with_pygs(one_kernel_calls, bias):
     layers = twins("SAGEConv", 24, 16, bias=bias)
     assert_layers_agree("cpu", *layers, torch.randn(500, 24), small_graph(500, 2000))
-    assert calls == BOTH_PASSES
+    assert one_kernel_calls == BOTH_PASSES
 
 
 @pytest.mark.parametrize("alpha", ["node", 0.3])
-def test_any_gradient_alone(calls, alpha):
+def test_any_gradient_alone(one_kernel_calls, alpha):
     conv, index = nk.nn.NASCConv(8, alpha=alpha, backbone="sage"), small_graph()
     x, weight = torch.randn(12, 8), torch.rand(index.size(1))
     conv.requires_grad_(False)
     for leaf in (x, weight, *conv.parameters()):
-        calls.clear()
+        one_kernel_calls.clear()
         leaf.requires_grad_()
         outputs = conv(x, index, weight), NascEquations(conv, 12)(x, index, weight)
         assert_accurate(*(torch.autograd.grad(out.square().sum(), leaf) for out in outputs))
-        assert calls == BOTH_PASSES
+        assert one_kernel_calls == BOTH_PASSES
         leaf.requires_grad_(False)
 
 
-def test_second_derivatives_and_a_retained_graph(calls):
+def test_second_derivatives_and_a_retained_graph(one_kernel_calls):
     layer, x, index = Square("NASCConv", 8), torch.randn(12, 8), small_graph()
 
     def slope_of(layer):
         return lambda x: torch.autograd.grad(layer(x, index).square().sum(), x, create_graph=True)
 
     found = results(slope_of(layer), [x])
-    assert calls == BOTH_PASSES
+    assert one_kernel_calls == BOTH_PASSES
     assert_accurate(found, results(slope_of(layer.stock().double()), [x], torch.float64))
     loss = layer(x.requires_grad_(), index).square().sum()
     first, again = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, again)
 
 
-def test_a_nan_reaches_only_the_nodes_that_pygs_does(calls):
+def test_a_nan_reaches_only_the_nodes_that_pygs_does(one_kernel_calls):
     layers, x, index = twins("SAGEConv", 8, 8), torch.randn(200, 8), small_graph(200, 300)
     x[7, 3] = torch.nan
     found, expected = (layer_results(layer, (x, index)) for layer in layers)
-    assert calls == BOTH_PASSES and found[0].isnan().any()
+    assert one_kernel_calls == BOTH_PASSES and found[0].isnan().any()
     assert all(torch.equal(a.isnan(), b.isnan()) for a, b in zip(found, expected, strict=True))
 
 
-def test_a_gate_a_channel_runs_step_by_step(calls):
+def test_a_gate_a_channel_runs_step_by_step(one_kernel_calls):
     conv = nk.nn.NASCConv(8, alpha="channel")
     assert_layers_agree("cpu", conv, NascEquations(conv, 12), torch.randn(12, 8), small_graph())
-    assert not calls
+    assert not one_kernel_calls
 
 
 def test_only_fp32_in_whole_vectors_pays(monkeypatch):
