@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zlib
 from pathlib import Path
 
 import ninja
@@ -48,6 +49,9 @@ class BuildWithNinja(build_ext):
         sets = instruction_sets()
         shared = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_paths()['include']}"]
         shared += [f"-DNASC_WITH_{name.upper()}" for name in sets]
+        # backends/cpu/extension.py takes the same sum, to notice a build from other sources.
+        interface = b"".join(path.read_bytes() for path in sorted(SOURCE.glob("*.h")))
+        shared += [f"-DNASC_INTERFACE={zlib.crc32(interface)}u"]
         units = {
             f"{path.stem}.{name}.o": (path, [f"-DNASC_ISA={name}", *BY_HAND, *extra])
             for name, extra in sets.items()

@@ -124,6 +124,7 @@ void def(py::module_& module, const char* name, bool (*same)(const A*, const B*,
   def(module, "attention_backward", isa::attention_backward)
 
 PYBIND11_MODULE(_C, module) {
+  module.attr("INTERFACE") = NASC_INTERFACE;
 #ifdef _OPENMP
   module.attr("THREADED") = true;
 #else

@@ -18,7 +18,7 @@ NAMES = ("cpu", "triton", "reference")
 AUTO = "auto"
 
 _REMEDIES = {
-    "cpu": "Install a C++17 compiler, then reinstall nasc_kernels with pip's --no-cache-dir.",
+    "cpu": "With a C++17 compiler installed, reinstall nasc_kernels with pip's --no-cache-dir.",
     "triton": "Install a build of torch that comes with Triton.",
 }
 

@@ -65,6 +65,17 @@ main()
     assert "the triton back end cannot be loaded" in done.stdout
 
 
+def test_a_binary_from_other_sources_is_refused():
+    code = f"""
+import torch, nasc_kernels as nk, nasc_kernels._C
+nasc_kernels._C.INTERFACE += 1
+print({CALL}.tolist())
+"""
+    done = python(["-c", code])
+    assert done.stdout.startswith("[[0.0], [1.0]]")
+    assert "built from another version" in done.stderr and "reinstall" in done.stderr
+
+
 def test_the_cpu_path_needs_no_triton_and_the_report_names_its_instruction_set():
     code = f"""
 import runpy, sys

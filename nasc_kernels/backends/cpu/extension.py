@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 import importlib
+import zlib
+from pathlib import Path
 from typing import Any
 
 import torch
 
+
+def _check_is_current(extension: Any, source: Path) -> None:
+    """An editable install keeps its binary when the checkout moves on to other argument structs."""
+    if not (source / "vector" / "sweep.h").is_file():
+        return
+    interface = b"".join(path.read_bytes() for path in sorted(source.glob("*.h")))
+    if getattr(extension, "INTERFACE", None) != zlib.crc32(interface):
+        raise ImportError(f"it was built from another version of {source}")
+
+
 # Loaded after torch, so that both use one pool of OpenMP threads.
 _C = importlib.import_module("nasc_kernels._C")
+_check_is_current(_C, Path(__file__).parents[3] / "csrc")
 _C.set_dtypes(torch.float64, torch.bfloat16, torch.float16)
 
 INSTRUCTION_SET: str = _C.INSTRUCTION_SET
