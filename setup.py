@@ -25,7 +25,9 @@ def instruction_sets() -> dict[str, list[str]]:
     """Each namespace that csrc/vector is compiled into, with its flags."""
     machine = os.environ.get("NASC_MACHINE", platform.machine())  # Set it to cross-compile.
     if machine.lower() in ("x86_64", "amd64"):
-        return {"baseline": [], "avx2": ["-mavx2", "-mfma", "-mf16c"]}
+        avx2 = ["-mavx2", "-mfma", "-mf16c"]
+        avx512 = [*avx2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
+        return {"baseline": [], "avx2": avx2, "avx512": avx512}
     return {"baseline": []}
 
 

@@ -8,6 +8,7 @@
 
 #include "csr.h"
 #include "kernels.h"
+#include "widths.h"
 
 namespace py = pybind11;
 using namespace nasc;
@@ -88,12 +89,25 @@ Field::operator T() const {
 }
 
 template <class Args>
-void def(py::module_& module, const char* name, void (*kernel)(const Args&, int)) {
-  module.def(name, [kernel](int threads, const py::args& fields) {
+using Kernel = void (*)(const Args&, int);
+
+template <class Args, class Choose>
+void def_chosen(py::module_& module, const char* name, Choose choose) {
+  module.def(name, [choose](int threads, const py::args& fields) {
     const Args args = from_tuple<Args>(fields);
     py::gil_scoped_release release;
-    kernel(args, threads);
+    choose(args)(args, threads);
   });
+}
+
+template <class Args>
+void def(py::module_& module, const char* name, Kernel<Args> kernel) {
+  def_chosen<Args>(module, name, [=](const Args&) { return kernel; });
+}
+
+template <class Args>
+void def(py::module_& module, const char* name, Kernel<Args> narrow, Kernel<Args> wide) {
+  def_chosen<Args>(module, name, [=](const Args& a) { return suits_16_lanes(a) ? wide : narrow; });
 }
 
 template <class A, class B>
@@ -108,20 +122,20 @@ void def(py::module_& module, const char* name, bool (*same)(const A*, const B*,
 
 }  // namespace
 
-#define NASC_BIND(isa)                                      \
-  module.attr("INSTRUCTION_SET") = #isa;                    \
-  module.attr("VECTOR_BYTES") = isa::vector_bytes();        \
-  def(module, "propagate", isa::propagate);                 \
-  def(module, "propagate_mix", isa::propagate_mix);         \
-  def(module, "edge_dot", isa::edge_dot);                   \
-  def(module, "epilogue", isa::epilogue);                   \
-  def(module, "epilogue_backward", isa::epilogue_backward); \
-  def(module, "gate_backward", isa::gate_backward);         \
-  def(module, "product", isa::product);                     \
-  def(module, "layer", isa::layer);                         \
-  def(module, "layer_backward", isa::layer_backward);       \
-  def(module, "attention", isa::attention);                 \
-  def(module, "attention_backward", isa::attention_backward)
+#define NASC_BIND(narrow, wide)                                                         \
+  module.attr("INSTRUCTION_SET") = #wide;                                               \
+  module.attr("VECTOR_BYTES") = narrow::vector_bytes();                                 \
+  def(module, "propagate", narrow::propagate, wide::propagate);                         \
+  def(module, "propagate_mix", narrow::propagate_mix, wide::propagate_mix);             \
+  def(module, "edge_dot", narrow::edge_dot, wide::edge_dot);                            \
+  def(module, "epilogue", narrow::epilogue, wide::epilogue);                            \
+  def(module, "epilogue_backward", narrow::epilogue_backward, wide::epilogue_backward); \
+  def(module, "gate_backward", narrow::gate_backward, wide::gate_backward);             \
+  def(module, "product", narrow::product, wide::product);                               \
+  def(module, "layer", narrow::layer, wide::layer);                                     \
+  def(module, "layer_backward", narrow::layer_backward, wide::layer_backward);          \
+  def(module, "attention", narrow::attention, wide::attention);                         \
+  def(module, "attention_backward", narrow::attention_backward, wide::attention_backward)
 
 PYBIND11_MODULE(_C, module) {
   module.attr("INTERFACE") = NASC_INTERFACE;
@@ -140,15 +154,20 @@ PYBIND11_MODULE(_C, module) {
   def(module, "same_indices", same_indices);
   module.attr("PRODUCT_IS_FASTER") = false;
 #ifdef NASC_WITH_AVX2
-  const char* wanted = std::getenv("NASC_INSTRUCTION_SET");
-  if (!(wanted && std::string(wanted) == "baseline") && __builtin_cpu_supports("avx2") &&
-      __builtin_cpu_supports("fma")) {
-    NASC_BIND(avx2);
-    // Elsewhere torch's library is tuned for the CPU, or has wider vectors than ours.
-    module.attr("PRODUCT_IS_FASTER") =
-        __builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f");
+  const char* setting = std::getenv("NASC_INSTRUCTION_SET");
+  const std::string highest = setting ? setting : "";
+  if (highest != "baseline" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    // Elsewhere torch's library is tuned for the CPU.
+    module.attr("PRODUCT_IS_FASTER") = bool(__builtin_cpu_is("amd"));
+    if (highest != "avx2" && __builtin_cpu_supports("avx512f") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq")) {
+      NASC_BIND(avx2, avx512);
+    } else {
+      NASC_BIND(avx2, avx2);
+    }
     return;
   }
 #endif
-  NASC_BIND(baseline);
+  NASC_BIND(baseline, baseline);
 }

@@ -166,5 +166,6 @@ struct AttentionBackwardArgs {
 
 NASC_DECLARE_KERNELS(baseline)
 NASC_DECLARE_KERNELS(avx2)
+NASC_DECLARE_KERNELS(avx512)
 
 }  // namespace nasc

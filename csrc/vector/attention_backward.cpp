@@ -14,10 +14,10 @@ namespace {
 constexpr Index kRecord = 4;  // Maximum, sum, D and one spare, so that records pack cache lines.
 
 // For the edges first to last - 1 of a tile. Four at a time keeps their factors in registers.
-template <int N, class Use>
+template <int N, int kFirst = 0, class Use>
 NASC_INLINE void in_fours(Use use) {
-  use(Count<0>{}, Count<(N < 4 ? N : 4)>{});
-  if constexpr (N > 4) use(Count<4>{}, Count<N>{});
+  use(Count<kFirst>{}, Count<(N < kFirst + 4 ? N : kFirst + 4)>{});
+  if constexpr (N > kFirst + 4) in_fours<N, kFirst + 4>(use);
 }
 
 // The state is a vector a head of partial D, then the sums of p dp and of p where s is 1.
@@ -124,7 +124,8 @@ class ByTarget : public Tile<T, kScore> {
           NASC_UNROLL
           for (int i = 0; i < count; ++i) {
             const Mask<T> positive = this->is_positive(own, from + i, c);
-            sum_pdp += where(positive, pdp[i]), sum_p += where(positive, p[i]);
+            sum_pdp = add_where(positive, pdp[i], sum_pdp),
+            sum_p = add_where(positive, p[i], sum_p);
           }
           store(of_pdp + c, sum_pdp), store(of_p + c, sum_p);
         }
@@ -242,7 +243,7 @@ class BySource : public Tile<T, kScore> {
           const Vec<T> own = load(minus_own + c);
           Vec<T> sum = load(of_ds + c);
           NASC_UNROLL
-          for (int i = 0; i < N; ++i) sum += where(this->is_positive(own, i, c), ds[i]);
+          for (int i = 0; i < N; ++i) sum = add_where(this->is_positive(own, i, c), ds[i], sum);
           store(of_ds + c, sum);
         }
       }

@@ -7,6 +7,23 @@
 
 namespace nasc::NASC_ISA {
 
+// A row's bits are whole bytes, and channel c has bit c % 8 of byte c / 8.
+NASC_INLINE Index bytes_of_bits(Index channels) { return (channels + 7) / 8; }
+
+// The bits of the vector at channel `c`. Vectors are written in order.
+template <int W>
+NASC_INLINE void put_bits(std::uint8_t* row, Index c, Index channels, unsigned bits) {
+  const unsigned shift = W >= 8 ? 0 : c & 7;
+  row[c >> 3] = (shift ? row[c >> 3] : 0) | bits << shift;
+  if (W > 8 && c + 8 < channels) row[(c >> 3) + 1] = bits >> 8;
+}
+
+template <int W>
+NASC_INLINE unsigned get_bits(const std::uint8_t* row, Index c, Index channels) {
+  if (W > 8 && c + 8 < channels) return row[c >> 3] | row[(c >> 3) + 1] << 8;
+  return row[c >> 3] >> (W >= 8 ? 0 : c & 7);
+}
+
 // The rows and shares of a skip term.
 template <class T>
 class MixRows {
@@ -58,7 +75,8 @@ class Epilogue {
     const T* logits = kByChannel ? mix_.by_channel.read(row) : nullptr;
     T* out = out_.draft(row);
     auto* bits = static_cast<std::uint8_t*>(a_.bits.data);
-    if (bits) bits += row * ((layout_.channels + 7) / 8);
+    const Index channels = layout_.channels;
+    if (bits) bits += row * bytes_of_bits(channels);
     Vec<T> a, b;
     mix_.shares(row, a, b);
     Hash<T> counter{};
@@ -68,15 +86,12 @@ class Epilogue {
     const Vec<T> scale = splat(T(a_.dropout.scale));
     // Nothing is at or below NaN, so without ReLU all passes.
     const Vec<T> floor = splat(a_.relu ? T(0) : T(__builtin_nan("")));
-    unsigned octet = 0;
     for (Index c = 0, size = layout_.size; c < size; c += W, counter += W * kColumnStep) {
       Vec<T> value = bias ? load(y + c) + load(bias + c) : load(y + c);
       Mask<T> passes = ~(value <= floor);
       if (kDropout) passes &= survives<T>(threshold, counter), value *= scale;
       value = where(passes, value);
-      const unsigned shift = W == 8 ? 0 : c & 7;
-      octet = (shift ? octet : 0) | to_bits<T>(passes) << shift;
-      if (bits) bits[c >> 3] = octet;
+      if (bits) put_bits<W>(bits, c, channels, to_bits<T>(passes));
       if (kByChannel) sigmoids(load(logits + c), a, b);
       if (x) value = fma(a, load(x + c), value);
       if (h) value = fma(b, load(h + c), value);
@@ -108,12 +123,12 @@ class EpilogueBackward {
   }
 
   NASC_INLINE void into(Index row, T* out) const {
-    const std::uint8_t* bits = bits_ + row * ((layout_.channels + 7) / 8);
+    const std::uint8_t* bits = bits_ + row * bytes_of_bits(layout_.channels);
     const T* grad = grad_.read(row);
     const Vec<T> scale = splat(scale_);
     for (Index c = 0; c < layout_.size; c += kLanes<T>) {
-      const unsigned shift = kLanes<T> == 8 ? 0 : c & 7;
-      store(out + c, where(from_bits<T>(bits[c >> 3] >> shift), load(grad + c) * scale));
+      const Mask<T> passes = from_bits<T>(get_bits<kLanes<T>>(bits, c, layout_.channels));
+      store(out + c, where(passes, load(grad + c) * scale));
     }
   }
 

@@ -16,7 +16,9 @@ using Bits32 = Vec<float, std::uint32_t>;
 using Bits16 = Vec<float, std::uint16_t>;
 
 NASC_INLINE Bits32 load_bits(const void* from) {
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+  return Bits32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(static_cast<const __m256i*>(from))));
+#elif defined(__AVX2__)
   return Bits32(_mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
 #else
   Bits16 narrow;
@@ -38,7 +40,9 @@ NASC_INLINE void store(BFloat16* to, Vec<float> value) {
 }
 
 NASC_INLINE Vec<float> load(const Half* from) {
-#ifdef __F16C__
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+#elif defined(__F16C__)
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 #else
   const Bits32 bits = load_bits(from), size = bits & 0x7FFFu;
@@ -50,7 +54,10 @@ NASC_INLINE Vec<float> load(const Half* from) {
 }
 
 NASC_INLINE void store(Half* to, Vec<float> value) {
-#ifdef __F16C__
+#if defined(__AVX512F__)
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__F16C__)
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
                    _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 #else

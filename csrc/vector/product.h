@@ -185,7 +185,8 @@ class OverNodes {
   }
 
  private:
-  static constexpr Index kSlice = 4 * kRows;  // Rows of `left` in scratch: whole vectors and tiles.
+  // Rows of `left` in scratch: whole vectors and whole tiles.
+  static constexpr Index kSlice = (W > 8 ? 8 : 4) * kRows;
 
   const Index rows_, cols_;
   const Scratch<float> panels_, left_;

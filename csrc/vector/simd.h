@@ -6,6 +6,10 @@
 #include <cstdint>
 
 #if defined(__AVX2__)
+#if __GNUC__ == 12 && defined(__AVX512F__)  // It warns about its own header.
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -25,7 +29,9 @@
 
 namespace nasc::NASC_ISA {
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
@@ -82,7 +88,9 @@ NASC_INLINE void store(double* to, Vec<double> value) { *(AnyAddress<double>*)to
 template <class V>
 NASC_INLINE V fma(V a, V b, V c) {
   if constexpr (sizeof(a[0]) == sizeof(float)) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
     return _mm256_fmadd_ps(a, b, c);
 #elif defined(__aarch64__)
     return vfmaq_f32(c, a, b);
@@ -96,10 +104,17 @@ NASC_INLINE V where(M mask, V value) {
   return V(mask & M(value));
 }
 
+// `sum + where(mask, value)`, which AVX-512 does in one step.
+template <class V, class M>
+NASC_INLINE V add_where(M mask, V value, V sum) {
+  if constexpr (kVectorBytes == 64) return mask ? sum + value : sum;
+  return sum + where(mask, value);
+}
+
 // `if_set` in the lanes where `sign` has its sign bit set.
 template <class V>
 NASC_INLINE V by_sign(V sign, V if_set, V if_clear) {
-#ifdef __AVX2__
+#if defined(__AVX2__) && !defined(__AVX512F__)
   if constexpr (sizeof(sign[0]) == sizeof(float)) return _mm256_blendv_ps(if_clear, if_set, sign);
 #endif
   return decltype(sign < sign)(sign) < 0 ? if_set : if_clear;
@@ -108,7 +123,9 @@ NASC_INLINE V by_sign(V sign, V if_set, V if_clear) {
 // Lane i of the mask as bit i.
 template <class T>
 NASC_INLINE unsigned to_bits(Mask<T> mask) {
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == sizeof(float)) return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(__AVX2__)
   if constexpr (sizeof(T) == sizeof(float)) return _mm256_movemask_ps(__m256(mask));
 #endif
   unsigned bits = 0;
@@ -118,6 +135,9 @@ NASC_INLINE unsigned to_bits(Mask<T> mask) {
 
 template <class T>
 NASC_INLINE Mask<T> from_bits(unsigned bits) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == sizeof(float)) return Mask<T>(_mm512_movm_epi32(bits));
+#endif
   Mask<T> lane_bit{};
   NASC_UNROLL
   for (int i = 0; i < kLanes<T>; ++i) lane_bit[i] = 1 << i;
@@ -133,7 +153,12 @@ NASC_INLINE Mask<T> first_lanes(int count) {
 template <class V, class Op>
 NASC_INLINE V across(V v, Op op) {
   constexpr int lanes = sizeof(V) / sizeof(v[0]);
-  if constexpr (lanes == 8) {
+  if constexpr (lanes == 16) {
+    v = op(v, NASC_SHUFFLE(v, v, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7));
+    v = op(v, NASC_SHUFFLE(v, v, 4, 5, 6, 7, 0, 1, 2, 3, 12, 13, 14, 15, 8, 9, 10, 11));
+    v = op(v, NASC_SHUFFLE(v, v, 2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13));
+    return op(v, NASC_SHUFFLE(v, v, 1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14));
+  } else if constexpr (lanes == 8) {
     v = op(v, NASC_SHUFFLE(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
     v = op(v, NASC_SHUFFLE(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
     return op(v, NASC_SHUFFLE(v, v, 1, 0, 3, 2, 5, 4, 7, 6));
@@ -155,10 +180,14 @@ NASC_INLINE V lane_max(V v) {
   return across(v, [](V a, V b) { return a < b ? b : a; });
 }
 
+// In each four lanes: the sums of a's two pairs, then of b's.
 template <class V>
 NASC_INLINE V pair_sums(V a, V b) {
   constexpr int lanes = sizeof(V) / sizeof(a[0]);
-  if constexpr (lanes == 8) {
+  if constexpr (lanes == 16) {
+    return NASC_SHUFFLE(a, b, 0, 2, 16, 18, 4, 6, 20, 22, 8, 10, 24, 26, 12, 14, 28, 30) +
+           NASC_SHUFFLE(a, b, 1, 3, 17, 19, 5, 7, 21, 23, 9, 11, 25, 27, 13, 15, 29, 31);
+  } else if constexpr (lanes == 8) {
     return NASC_SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
            NASC_SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
   } else if constexpr (lanes == 4) {
@@ -168,26 +197,59 @@ NASC_INLINE V pair_sums(V a, V b) {
   }
 }
 
+// The same with groups of four lanes in the place of numbers.
+template <class V>
+NASC_INLINE V group_sums(V a, V b) {
+  if constexpr (sizeof(V) / sizeof(a[0]) == 16) {
+    return NASC_SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11, 16, 17, 18, 19, 24, 25, 26, 27) +
+           NASC_SHUFFLE(a, b, 4, 5, 6, 7, 12, 13, 14, 15, 20, 21, 22, 23, 28, 29, 30, 31);
+  } else {
+    return NASC_SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11) +
+           NASC_SHUFFLE(a, b, 4, 5, 6, 7, 12, 13, 14, 15);
+  }
+}
+
 // Lane i < N of the result is the sum of v[i]'s lanes, added in one order whatever i and N are.
 template <int N, class V>
 NASC_INLINE V sum_each(const V* v) {
   constexpr int lanes = sizeof(V) / sizeof(v[0][0]);
-  auto pair = [v](int i) { return i < N ? pair_sums(v[i], v[i + 1 < N ? i + 1 : i]) : V{}; };
+  const auto two = [v](int i) NASC_LAMBDA {
+    return i < N ? pair_sums(v[i], v[i + 1 < N ? i + 1 : i]) : V{};
+  };
+  const auto four = [two](int i)
+                        NASC_LAMBDA { return i < N ? pair_sums(two(i), two(i + 2)) : V{}; };
   if constexpr (lanes == 2) {
-    return pair(0);
+    return two(0);
   } else if constexpr (lanes == 4) {
-    return pair_sums(pair(0), pair(2));
+    return four(0);
+  } else if constexpr (lanes == 8) {
+    return group_sums(four(0), four(4));
   } else {
-    const V low = pair_sums(pair(0), pair(2)), high = N > 4 ? pair_sums(pair(4), pair(6)) : V{};
-    return NASC_SHUFFLE(low, high, 0, 1, 2, 3, 8, 9, 10, 11) +
-           NASC_SHUFFLE(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
+    return group_sums(group_sums(four(0), four(4)), N > 8 ? group_sums(four(8), four(12)) : V{});
   }
 }
 
 // Lane i of a, b and c from the first three of the four numbers at `from[i] + offset`.
 template <class T>
 NASC_INLINE void first_three(const T* const* from, Index offset, Vec<T>& a, Vec<T>& b, Vec<T>& c) {
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == sizeof(float)) {
+    __m512 four[4];
+    NASC_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      four[i] = _mm512_insertf32x8(
+          _mm512_castps256_ps512(_mm256_loadu2_m128(from[i + 4] + offset, from[i] + offset)),
+          _mm256_loadu2_m128(from[i + 12] + offset, from[i + 8] + offset), 1);
+    }
+    const __m512 low = _mm512_unpacklo_ps(four[0], four[1]);
+    const __m512 high = _mm512_unpacklo_ps(four[2], four[3]);
+    a = _mm512_shuffle_ps(low, high, 0x44);
+    b = _mm512_shuffle_ps(low, high, 0xEE);
+    c = _mm512_shuffle_ps(_mm512_unpackhi_ps(four[0], four[1]),
+                          _mm512_unpackhi_ps(four[2], four[3]), 0x44);
+    return;
+  }
+#elif defined(__AVX2__)
   if constexpr (sizeof(T) == sizeof(float)) {
     __m256 four[4];
     NASC_UNROLL

@@ -128,8 +128,8 @@ class Tile {
       col_ = csr_.col + first_, upcoming_ = col_ + W;
       if (first_ + 2 * W > entries_) pad_columns();
       if (in_.dropout.on) hash_ids();
-      if (W == 8 && count_ <= 2) {
-        visit(Count<2>{});
+      if (W >= 8 && count_ <= W / 4) {
+        visit(Count<(W >= 8 ? W / 4 : W / 2)>{});
       } else if (count_ <= W / 2) {
         visit(Count<W / 2>{});
       } else {

@@ -1,0 +1,32 @@
+// Which calls AVX-512 takes. A row that whole 8-lane vectors hold better stays with AVX2, which
+// then uses it in place. Both passes of an op have the same widths, so they round alike.
+#pragma once
+
+#include "kernels.h"
+
+namespace nasc {
+
+inline bool suits_16_lanes(Index width) { return width > 8 && width % 16 != 8; }
+
+template <class Args>
+bool suits_16_lanes(const Args& a) {
+  return suits_16_lanes(a.width);
+}
+
+inline bool suits_16_lanes(const ProductArgs& a) { return a.cols > 16; }
+
+inline bool suits_16_lanes(const LayerArgs& a) {
+  return a.gather.width % 16 == 0 && a.epilogue.width % 16 == 0;
+}
+
+inline bool suits_16_lanes(const LayerBackwardArgs& a) {
+  return a.gate.width % 16 == 0 && a.epilogue.width % 16 == 0;
+}
+
+inline bool suits_16_lanes(const AttentionArgs& a) { return suits_16_lanes(a.in.stored_channels); }
+
+inline bool suits_16_lanes(const AttentionBackwardArgs& a) {
+  return suits_16_lanes(a.in.stored_channels);
+}
+
+}  // namespace nasc
