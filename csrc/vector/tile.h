@@ -10,6 +10,16 @@ namespace nasc::NASC_ISA {
 
 enum class Score { gat, gatv2, gatv2_with_edges };
 
+// 16 lanes have more addresses than there are registers. Reading each where it is used costs less
+// than the compiler's way, which is to park them in vector registers.
+#ifdef __AVX512F__
+template <class T>
+using Address = const T* volatile;
+#else
+template <class T>
+using Address = const T*;
+#endif
+
 // The rows of a tile's neighbours. Each is read by two loops, and each loop asks memory for half
 // of the next tile's rows as it goes: requests made all at once would stall the arithmetic.
 template <class T>
@@ -64,20 +74,21 @@ class Neighbours {
     }
   }
 
-  const T* at[W];
+  Address<T> at[W];
 
  private:
   NASC_RARE void convert(const std::int32_t* col, int count, int lanes,
                          const std::int32_t* upcoming) {
     for (int i = 0; i < lanes; ++i) {
       if (i < count) rows_.prefetch(upcoming[i]);
-      next_[i] = at[i] = i < count ? rows_.read(col[i], i) : zeros_.get();
+      const T* row = i < count ? rows_.read(col[i], i) : zeros_.get();
+      at[i] = row, next_[i] = row;
     }
   }
 
   const Rows<T> rows_;
   const Scratch<T> zeros_;
-  const T* next_[W];
+  Address<T> next_[W];
 };
 
 template <class T, Score kScore>
