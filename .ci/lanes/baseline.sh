@@ -1,13 +1,17 @@
-# The kernels that a processor without AVX2 gets. With qemu, also on such a processor.
+# The kernels that older processors get. With qemu, also on such processors.
 source .ci/lanes/common.sh
-NASC_INSTRUCTION_SET=baseline python -m pytest -q -n "$JOBS" "${KERNEL_TESTS[@]}"
+for set in baseline avx2; do
+  NASC_INSTRUCTION_SET=$set python -m pytest -q -n "$JOBS" "${KERNEL_TESTS[@]}"
+done
 if [ "$(uname -m)" = x86_64 ] && command -v qemu-x86_64 >/dev/null; then
-  qemu-x86_64 -cpu Nehalem "$(command -v python)" -c '
-import torch, nasc_kernels as nk
+  for pair in Nehalem:baseline Haswell:avx2; do
+    qemu-x86_64 -cpu "${pair%:*}" "$(command -v python)" -c '
+import sys, torch, nasc_kernels as nk
 from nasc_kernels.backends import cpu
-assert cpu.INSTRUCTION_SET == "baseline"
+assert cpu.INSTRUCTION_SET == sys.argv[1]
 x, index = torch.randn(9, 20, requires_grad=True), torch.randint(9, (2, 40))
 with nk.use_backend("cpu"):
     nk.nn.GATv2Conv(20, 5, 2)(nk.nn.NASCConv(20)(x, index), index).sum().backward()
-print("ran without AVX")'
+print("ran on", sys.argv[1])' "${pair#*:}"
+  done
 fi

@@ -1,19 +1,23 @@
 """A case's floor: its matrix products, plus its gathered bytes at the bandwidth measured now."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
+from nasc_kernels import backends
 from nasc_kernels.bench.cases import Case
 from nasc_kernels.bench.timing import timed
+from nasc_kernels.ops.products import product
 
 _COPY_BYTES = 1 << 28  # Far more than any cache holds.
 
 
 def measure_floor(case: Case) -> dict[str, Any]:
-    """The floor in seconds and the measurements behind it. None of them runs a fused kernel."""
+    """The floor in seconds and the measurements behind it."""
     device, x = case.shape.device, case.x.detach()
     nodes, channels = x.shape
     gathered = case.graph.num_edges * channels * x.element_size()
@@ -29,16 +33,7 @@ def measure_floor(case: Case) -> dict[str, Any]:
     gather_bandwidth = gathered / seconds
     bandwidth = max(gather_bandwidth, copy_bandwidth(device))
 
-    products = 0.0
-    if case.products:
-        weight, out = x.new_ones(channels, channels), torch.empty_like(x)
-
-        def forward_and_backward() -> None:
-            torch.mm(x, weight.t(), out=out)
-            torch.mm(case.grad_out, weight, out=out)
-            torch.mm(case.grad_out.t(), x)
-
-        products = case.products * _best(forward_and_backward, device)
+    products = case.products * _product_seconds(x, case.grad_out) if case.products else 0.0
     return {
         "seconds": products + case.gathers * gathered / bandwidth,
         "product_seconds": products,
@@ -46,6 +41,21 @@ def measure_floor(case: Case) -> dict[str, Any]:
         "gather_bytes_per_second": gather_bandwidth,
         "copy_bytes_per_second": copy_bandwidth(device),
     }
+
+
+@torch.no_grad()
+def _product_seconds(x: Tensor, grad: Tensor) -> float:
+    """A square weight's product and its two gradients, by torch or as the layers take them."""
+    weight, out = x.new_ones(x.size(1), x.size(1)), torch.empty_like(x)
+    backend = backends.select(backends.chosen(), x.device.type, x.dtype)
+
+    def all_three(multiply: Callable[..., Tensor]) -> None:
+        multiply(x, weight.t(), out=out)
+        multiply(grad, weight, out=out)
+        multiply(grad.t(), x)
+
+    ways = torch.mm, functools.partial(product, backend)
+    return min(_best(functools.partial(all_three, way), x.device) for way in ways)
 
 
 @functools.cache

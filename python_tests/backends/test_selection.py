@@ -8,6 +8,7 @@ import torch
 import nasc_kernels as nk
 from python_tests.support import needs_triton, small_graph
 
+INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 CALL = "nk.ops.spmm(torch.ones(2, 1), torch.tensor([[0], [1]]))"
 
 
@@ -88,4 +89,16 @@ runpy.run_module("nasc_kernels", run_name="__main__")
 """
     report = python(["-c", code]).stdout
     assert torch.__version__.split("+")[0] in report
-    assert "ready (avx2" in report or "ready (baseline" in report
+    assert any(f"ready ({name}," in report for name in INSTRUCTION_SETS)
+
+
+def test_the_instruction_set_can_be_lowered_and_a_wrong_name_is_an_error(monkeypatch):
+    def run_with(name):
+        monkeypatch.setenv("NASC_INSTRUCTION_SET", name)
+        code = "from nasc_kernels.backends import cpu; print(cpu.INSTRUCTION_SET)"
+        return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+    found = [run_with(name).stdout.strip() for name in INSTRUCTION_SETS]
+    best = INSTRUCTION_SETS.index(found[-1])
+    assert found == [INSTRUCTION_SETS[min(i, best)] for i in range(3)]
+    assert "NASC_INSTRUCTION_SET is 'avx3'" in run_with("avx3").stderr

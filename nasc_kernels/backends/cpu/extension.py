@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import zlib
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,13 @@ def _check_is_current(extension: Any, source: Path) -> None:
         raise ImportError(f"it was built from another version of {source}")
 
 
+def _check_setting() -> None:
+    name = os.environ.get("NASC_INSTRUCTION_SET")
+    if name and name not in ("baseline", "avx2", "avx512"):
+        raise ValueError(f"NASC_INSTRUCTION_SET is {name!r}; use baseline, avx2 or avx512")
+
+
+_check_setting()
 # Loaded after torch, so that both use one pool of OpenMP threads.
 _C = importlib.import_module("nasc_kernels._C")
 _check_is_current(_C, Path(__file__).parents[3] / "csrc")

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nasc_kernels.backends.cpu.extension import PRODUCT_IS_FASTER, launch
+from nasc_kernels.backends.cpu.extension import INSTRUCTION_SET, PRODUCT_IS_FASTER, launch
 from nasc_kernels.backends.memory import empty
 
-_WIDTHS = range(32, 513)
-# Below these, copying the factors costs more than the kernel saves.
-_MIN_NODES, _MIN_MULTIPLICATIONS = 1024, 1 << 25
-_MAX_PARTS = 128
+_MIN_WIDTH = 32
+# Below the first two, copying the factors costs more than the kernel saves.
+_MIN_NODES, _MIN_MULTIPLICATIONS, _MAX_WIDTH = (
+    (512, 1 << 21, 2048) if INSTRUCTION_SET == "avx512" else (1024, 1 << 25, 512)
+)
+_MAX_WEIGHTS = 1 << 20  # Each thread has a copy.
+_PART_NODES, _MAX_PARTS = 1024, 128
 
 
 def product_pays(left: Tensor, cols: int) -> bool:
@@ -21,7 +24,8 @@ def product_pays(left: Tensor, cols: int) -> bool:
     if not PRODUCT_IS_FASTER or left.numel() * cols < _MIN_MULTIPLICATIONS:
         return False
     nodes, width = left.shape[::-1] if _is_over_nodes(left) else left.shape
-    return nodes >= _MIN_NODES and width in _WIDTHS and cols in _WIDTHS and 1 in left.stride()
+    fits = min(width, cols) >= _MIN_WIDTH and max(width, cols) <= _MAX_WIDTH
+    return fits and nodes >= _MIN_NODES and width * cols <= _MAX_WEIGHTS and 1 in left.stride()
 
 
 def product(
@@ -35,7 +39,7 @@ def product(
     factors = _matrix(left), _matrix(right), rows, inner, cols
     if _is_over_nodes(left):
         # The parts depend on the sizes alone, so that the sum does not depend on the threads.
-        parts = min(4 * max(inner // (4 * _MIN_NODES), 1), _MAX_PARTS, inner)
+        parts = min(4 * max(inner // (4 * _PART_NODES), 1), _MAX_PARTS, inner)
         sums = empty((parts, rows, cols), left)
         launch("product", *factors, None, 0.0, sums, parts)
         if addend is None:

@@ -23,7 +23,7 @@ from python_tests.support import (
     twins,
 )
 
-WIDTHS = st.sampled_from([8, 16, 24, 40, 136])
+WIDTHS = st.sampled_from([8, 16, 24, 40, 48, 136, 144])
 SKIPS = [{"alpha": "node"}, {"alpha": 0.3}, {"alpha": None}, {"skip": "res"}, {"skip": "none"}]
 BOTH_PASSES = ["layer", "layer_backward"]
 
@@ -54,11 +54,12 @@ def test_every_option_on_awkward_graphs(one_kernel_calls):
 
 @pytest.mark.parametrize("backbone", ["gcn", "sage"])
 @pytest.mark.parametrize("skip", SKIPS, ids=str)
-def test_many_blocks_with_dropout_are_the_same_on_any_threads(one_kernel_calls, backbone, skip):
-    conv = nk.nn.NASCConv(72, backbone=backbone, act=None, dropout=0.4, **skip)
+@pytest.mark.parametrize("width", [72, 80])
+def test_many_blocks_with_dropout_on_any_threads(one_kernel_calls, backbone, skip, width):
+    conv = nk.nn.NASCConv(width, backbone=backbone, act=None, dropout=0.4, **skip)
     index = small_graph(3001, 30_000)
     index[:, :1500] = torch.stack([torch.arange(1500), torch.full((1500,), 700)])
-    args, runs = (torch.randn(3001, 72), index), []
+    args, runs = (torch.randn(3001, width), index), []
     for count in (1, 2, 7):
         torch.manual_seed(4)
         with threads(count):
@@ -66,7 +67,7 @@ def test_many_blocks_with_dropout_are_the_same_on_any_threads(one_kernel_calls, 
     assert one_kernel_calls == BOTH_PASSES * 3
     assert all(torch.equal(a, b) for run in runs[1:] for a, b in zip(run, runs[0], strict=True))
     torch.manual_seed(4)
-    equations = NascEquations(conv, 3001, epilogue(torch.ones(3001, 72), dropout=0.4))
+    equations = NascEquations(conv, 3001, epilogue(torch.ones(3001, width), dropout=0.4))
     assert_accurate(runs[0], layer_results(equations, args, dtype=torch.float64))
 
 

@@ -19,7 +19,7 @@ from python_tests.support import (
     threads,
 )
 
-SIZES = st.sampled_from([1, 5, 6, 16, 17, 24, 37, 128, 129, 300])
+SIZES = st.sampled_from([1, 5, 6, 16, 17, 24, 32, 37, 49, 128, 129, 300])
 
 
 @pytest.fixture
@@ -117,4 +117,5 @@ def test_only_tall_matrices_of_moderate_width_pay(monkeypatch):
     tall, wide = torch.empty(4000, 128), torch.empty(128, 4000)
     assert cpu.product_pays(tall, 128) and cpu.product_pays(tall.T, 128)
     assert not cpu.product_pays(wide, 128) and not cpu.product_pays(tall[:500], 128)
-    assert not cpu.product_pays(tall, 1) and not cpu.product_pays(tall, 2048)
+    assert not cpu.product_pays(tall, 1) and not cpu.product_pays(tall, 4096)
+    assert not cpu.product_pays(torch.empty(4000, 2048), 2048)
