@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,7 +62,9 @@ def conditions(result: Row) -> str:
     """The hardware, dtype and versions of a run, in one line."""
     machine, versions = result["environment"], result["environment"]["versions"]
     threads = "1 thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
-    hardware = result["gpu"] or f"{machine['cpu']}, {threads}"
+    kernels = re.match(r"ready \((\w+)", machine["backends"]["cpu"])
+    cpu = f"{machine['cpu']} ({kernels[1]})" if kernels else machine["cpu"]
+    hardware = result["gpu"] or f"{cpu}, {threads}"
     pages = "" if result["huge_pages"] or result["gpu"] else ", no huge pages"
     return (
         f"{hardware}{pages}, {result['dtype']}, "
