@@ -5,7 +5,9 @@ for set in baseline avx2; do
 done
 if [ "$(uname -m)" = x86_64 ] && command -v qemu-x86_64 >/dev/null; then
   for pair in Nehalem:baseline Haswell:avx2; do
-    qemu-x86_64 -cpu "${pair%:*}" "$(command -v python)" -c '
+    model=${pair%:*}
+    # An inherited setting for the real processor would crash NumPy's import on the emulated one.
+    OPENBLAS_CORETYPE=$model qemu-x86_64 -cpu "$model" "$(command -v python)" -c '
 import sys, torch, nasc_kernels as nk
 from nasc_kernels.backends import cpu
 assert cpu.INSTRUCTION_SET == sys.argv[1]
