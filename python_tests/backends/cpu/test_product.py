@@ -119,3 +119,5 @@ def test_only_tall_matrices_of_moderate_width_pay(monkeypatch):
     assert not cpu.product_pays(wide, 128) and not cpu.product_pays(tall[:500], 128)
     assert not cpu.product_pays(tall, 1) and not cpu.product_pays(tall, 4096)
     assert not cpu.product_pays(torch.empty(4000, 2048), 2048)
+    widest = 2048 if cpu.INSTRUCTION_SET == "avx512" else 512
+    assert cpu.product_pays(tall, widest) and not cpu.product_pays(tall, widest + 1)
