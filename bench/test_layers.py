@@ -10,11 +10,11 @@ from typing import Any
 import pytest
 import torch
 
-from nasc_kernels.bench.cases import LAYERS, Shape, make_case
-from nasc_kernels.bench.graphs import Workload, molecules
-from nasc_kernels.bench.layers import enter
-from nasc_kernels.bench.sources import find_graph
-from nasc_kernels.bench.timing import timed
+from nasc_kernels.bench.cases.cases import LAYERS, Shape, make_case
+from nasc_kernels.bench.cases.graphs import Workload, molecules
+from nasc_kernels.bench.cases.sources import find_graph
+from nasc_kernels.bench.commands.layers import enter
+from nasc_kernels.bench.harness.timing import timed
 
 _PAIRS = [
     (layer, name)

@@ -8,10 +8,11 @@ import os
 import re
 from pathlib import Path
 
-from nasc_kernels.bench import report, results
-from nasc_kernels.bench.cases import FUSED, PYG, RESIDUAL
-from nasc_kernels.bench.layer_tables import best_unfused, tables
-from nasc_kernels.bench.report import Row, Table
+from nasc_kernels.bench.cases.cases import FUSED, PYG, RESIDUAL
+from nasc_kernels.bench.commands import results
+from nasc_kernels.bench.commands.layer_tables import best_unfused, tables
+from nasc_kernels.bench.harness import report
+from nasc_kernels.bench.harness.report import Row, Table
 
 PAGES = ("README.md", "docs/benchmarks.md")
 

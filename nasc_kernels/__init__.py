@@ -2,10 +2,10 @@
 
 from nasc_kernels import models, nn, ops
 from nasc_kernels.backends import use_backend
-from nasc_kernels.comparison import compare
+from nasc_kernels.fusion.compare import compare
+from nasc_kernels.fusion.swap import fuse, unfuse
 from nasc_kernels.graph import Graph
-from nasc_kernels.nn.swap import fuse, unfuse
-from nasc_kernels.ops.records import record_calls
+from nasc_kernels.runtime.records import record_calls
 
 __all__ = [
     "Graph",

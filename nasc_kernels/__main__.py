@@ -1,6 +1,6 @@
 """`python -m nasc_kernels`: print the versions and the state of each back end."""
 
-from nasc_kernels.environment import describe
+from nasc_kernels.runtime.environment import describe
 
 
 def main() -> None:

@@ -6,13 +6,13 @@ import torch_geometric.nn as pyg
 from torch_geometric.data import Data
 
 import nasc_kernels as nk
-from nasc_kernels.measure import peak_memory
+from nasc_kernels.runtime.measure import peak_memory
 from python_tests.support import small_graph
 
 
 @pytest.fixture(autouse=True)
 def _few_repeats(monkeypatch):
-    monkeypatch.setattr("nasc_kernels.comparison._BUDGET_SECONDS", 0)
+    monkeypatch.setattr("nasc_kernels.fusion.compare._BUDGET_SECONDS", 0)
 
 
 class Mixed(torch.nn.Module):

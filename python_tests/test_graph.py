@@ -6,7 +6,7 @@ import torch
 from torch_geometric import EdgeIndex
 
 import nasc_kernels as nk
-from nasc_kernels.graph import MAX_EDGES, MAX_NODES
+from nasc_kernels.backends.interface import MAX_EDGES, MAX_NODES
 from python_tests.support import (
     assert_accurate,
     device_of,

@@ -1,4 +1,4 @@
-"""Imports point down the list of layers only."""
+"""Imports point down the list of folders only."""
 
 import ast
 from pathlib import Path
@@ -7,17 +7,19 @@ import nasc_kernels
 
 ROOT = Path(nasc_kernels.__file__).parent
 TOP_DOWN = [
-    *("bench", "train", "__main__", "__init__", "comparison", "models", "nn", "ops"),
-    *("environment", "measure", "backends", "graph"),
+    *("bench", "train", "__main__", "__init__", "fusion", "models", "nn", "ops"),
+    *("graph", "runtime", "backends"),
 ]
+SOURCES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
 
 
-def test_imports_point_down():
-    for path in ROOT.rglob("*.py"):
-        rank = TOP_DOWN.index(path.relative_to(ROOT).parts[0].removesuffix(".py"))
-        for node in ast.walk(ast.parse(path.read_text())):
+def test_imports_are_absolute_and_point_down():
+    for path, tree in SOURCES.items():
+        rank = TOP_DOWN.index(path.parts[0].removesuffix(".py"))
+        for node in ast.walk(tree):
             if not isinstance(node, ast.Import | ast.ImportFrom):
                 continue
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for parts in ((prefix + alias.name).split(".") for alias in node.names):
                 if parts[0] == "nasc_kernels":

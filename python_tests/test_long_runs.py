@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import nasc_kernels as nk
-from nasc_kernels.ops import cache
+from nasc_kernels.graph import cache
 from python_tests.support import LAYERS, Square, small_graph
 
 

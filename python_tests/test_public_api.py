@@ -11,8 +11,8 @@ import torch_geometric.nn as pyg
 import nasc_kernels as nk
 import nasc_kernels.train
 from nasc_kernels.bench import cli as bench_cli
-from nasc_kernels.comparison import Comparison
-from nasc_kernels.ops.records import CallRecord
+from nasc_kernels.fusion.compare import Comparison
+from nasc_kernels.runtime.records import CallRecord
 from nasc_kernels.train import cli as train_cli
 from python_tests.support import DROP_INS
 

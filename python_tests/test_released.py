@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import nasc_kernels as nk
-from nasc_kernels.bench import report, results
+from nasc_kernels.bench.commands import results
+from nasc_kernels.bench.harness import report
 from nasc_kernels.train import cli, load_dataset, load_model
 from python_tests.fixtures import write
 from python_tests.support import assert_accurate, running

@@ -1,4 +1,4 @@
-"""Choose the NASC models' presets on validation data, and rewrite train/searched.py.
+"""Choose the NASC models' presets on validation data, and rewrite train/config/searched.py.
 
     python bench/accuracy/search.py [DATASET ...] [--root DIR] [--device cuda]
 
@@ -19,15 +19,15 @@ import torch
 from torch import Tensor
 from torch.nn import Module, functional
 
-from nasc_kernels.train.datasets import load_named
-from nasc_kernels.train.feeds import Predictions, WholeGraph
-from nasc_kernels.train.problem import OneGraph, prepare
-from nasc_kernels.train.ranks import Ranks, join
-from nasc_kernels.train.run import Run
-from nasc_kernels.train.settings import Settings
+from nasc_kernels.train.config.settings import Settings
+from nasc_kernels.train.data.datasets import load_named
+from nasc_kernels.train.data.problem import OneGraph, prepare
+from nasc_kernels.train.loop.feeds import Predictions, WholeGraph
+from nasc_kernels.train.loop.ranks import Ranks, join
+from nasc_kernels.train.loop.run import Run
 
 REPOSITORY = Path(__file__).parents[2]
-PRESETS = REPOSITORY / "nasc_kernels/train/searched.py"
+PRESETS = REPOSITORY / "nasc_kernels/train/config/searched.py"
 SCORES = REPOSITORY / "build/accuracy/search"
 
 Trial = dict[str, Any]

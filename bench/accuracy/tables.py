@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from nasc_kernels.train import cli
-from nasc_kernels.train.searched import SEARCHED
+from nasc_kernels.train.config.searched import SEARCHED
 
 REPOSITORY = Path(__file__).parents[2]
 PAGE, CACHE = REPOSITORY / "docs/accuracy.md", REPOSITORY / "build/accuracy"

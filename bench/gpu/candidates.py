@@ -13,7 +13,7 @@ from triton.testing import do_bench
 
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.triton import tiles
-from nasc_kernels.bench.graphs import generate
+from nasc_kernels.bench.cases.graphs import generate
 from python_tests.backends.triton import cases
 from python_tests.backends.triton.parity import assert_matches_reference
 

@@ -23,8 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import torch  # On the clock: these take seconds.
 
-    from nasc_kernels.bench.report import save
-    from nasc_kernels.environment import describe
+    from nasc_kernels.bench.harness.report import save
+    from nasc_kernels.runtime.environment import describe
 
     out = args.out.resolve()
     try:

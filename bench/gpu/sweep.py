@@ -18,7 +18,7 @@ import torch
 from bench.gpu import candidates
 from bench.gpu.runner import DEADLINE
 from nasc_kernels.backends.triton import tiles
-from nasc_kernels.bench.report import save
+from nasc_kernels.bench.harness.report import save
 
 Table = dict[str, Any]
 Trial = dict[str, Any]

@@ -9,12 +9,14 @@ return; it may share memory with the input that its description names.
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from nasc_kernels.graph import Csr
+MAX_NODES = 2**31 - 1
+MAX_EDGES = 2**40
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -25,6 +27,32 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor.to(dtype)`, without the call that a small graph would notice when it does nothing."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Csr:
+    """A sparse pattern by rows, with every index in range.
+
+    Attributes:
+        rowptr: int64 `[rows + 1]`.
+        col: int32 `[entries]`. Within a row, entries keep the order of their ids.
+        ids: int64 `[entries]`, or None until needed. Edge e of the user's E edges has id e, and
+            the self-loop added to node i has id E + i. Removed loops leave their ids unused.
+        num_cols: The number of columns.
+        num_ids: E plus the number of added loops.
+        plans: Where a back end may keep its work schedule for this pattern.
+    """
+
+    rowptr: Tensor
+    col: Tensor
+    ids: Tensor | None
+    num_cols: int
+    num_ids: int
+    plans: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def num_rows(self) -> int:
+        return self.rowptr.numel() - 1
 
 
 class Edges(NamedTuple):

@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from nasc_kernels.bench import plot, process, report, results, scaling
-from nasc_kernels.bench.cases import BASELINES, LAYERS
-from nasc_kernels.bench.contest import BenchmarkError
-from nasc_kernels.bench.graphs import STAND_INS
-from nasc_kernels.bench.timing import Failure, attempt
-from nasc_kernels.environment import describe
+from nasc_kernels.bench.cases.cases import BASELINES, LAYERS
+from nasc_kernels.bench.cases.graphs import STAND_INS
+from nasc_kernels.bench.commands import plot, results, scaling
+from nasc_kernels.bench.harness import process, report
+from nasc_kernels.bench.harness.contest import BenchmarkError
+from nasc_kernels.bench.harness.timing import Failure, attempt
+from nasc_kernels.runtime.environment import describe
 
 _GRAPHS = (
     f"a real graph under --root, or a generated one: {', '.join(STAND_INS)}, "
@@ -54,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace, words: list[str]) -> None:
     """A run that stops early prints what it has, and leaves earlier result files as they are."""
-    command = import_module(f"nasc_kernels.bench.{args.command}")
+    command = import_module(f"nasc_kernels.bench.commands.{args.command}")
     rows: list[report.Row] = []
     try:
         if isinstance(attempt(lambda: rows.extend(command.run(args)), ours=True), Failure):

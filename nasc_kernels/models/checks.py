@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numbers import Integral
 
-from nasc_kernels.ops.checks import check_fraction
+from nasc_kernels.runtime.checks import check_fraction
 
 
 def check_positive(**sizes: int) -> None:

@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from nasc_kernels.backends.reference.ragged import spans
 from nasc_kernels.graph import Graph
-from nasc_kernels.models.ragged import spans
 from nasc_kernels.ops.epilogue import epilogue
 from nasc_kernels.ops.spmm import propagate
 

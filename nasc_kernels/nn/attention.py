@@ -9,11 +9,11 @@ from torch import Tensor
 from torch_geometric.utils import add_self_loops, remove_self_loops, scatter
 
 from nasc_kernels.graph import Graph
+from nasc_kernels.graph.prepare import edge_tensor, resolve
 from nasc_kernels.nn.links import reversed_bipartite
 from nasc_kernels.nn.routing import for_pyg, is_adjacency, is_flipped, is_plain_linear, takes_mean
-from nasc_kernels.ops import checks
 from nasc_kernels.ops.attention import attend
-from nasc_kernels.ops.preparation import edge_tensor, resolve
+from nasc_kernels.runtime import checks
 
 
 def attention_reason(

@@ -9,7 +9,7 @@ from torch.nn import Parameter, functional
 from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.utils import add_self_loops, remove_self_loops, softmax, to_edge_index
 
-from nasc_kernels.nn.identity_mapping import identity_mapped
+from nasc_kernels.nn.linear import identity_mapped
 from nasc_kernels.nn.links import read_links
 from nasc_kernels.nn.routing import (
     falls_back,
@@ -19,8 +19,8 @@ from nasc_kernels.nn.routing import (
     project,
     takes_mean,
 )
-from nasc_kernels.ops import checks
 from nasc_kernels.ops.attention import attend
+from nasc_kernels.runtime import checks
 
 _SLOPE = 0.2
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from nasc_kernels.nn.attention import EdgeAttention, attention_reason
 from nasc_kernels.nn.links import count_targets, read_links
 from nasc_kernels.nn.routing import falls_back, for_pyg, is_flipped, project
-from nasc_kernels.ops.modes import in_autocast, is_traced
 from nasc_kernels.ops.products import linear
+from nasc_kernels.runtime.compat import in_autocast, is_traced
 
 _PRODUCT_FROM_VALUES, _PRODUCT_TO_HEADS = 1 << 17, 16
 

@@ -7,11 +7,11 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from nasc_kernels.nn.gcn_edges import gcn_options
-from nasc_kernels.nn.identity_mapping import identity_mapped
+from nasc_kernels.nn.linear import identity_mapped
 from nasc_kernels.nn.links import densified
 from nasc_kernels.nn.routing import falls_back, for_pyg
-from nasc_kernels.ops import checks
 from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.runtime import checks
 
 
 class GCN2Conv(pyg.GCN2Conv):

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import SparseTensor
 
+from nasc_kernels.graph.prepare import ADD, COMPLETE, KEEP, REPLACE, edge_tensor, resolve
 from nasc_kernels.nn.links import read_links
 from nasc_kernels.nn.routing import for_pyg, is_adjacency, is_flipped, takes_mean
-from nasc_kernels.ops import checks
-from nasc_kernels.ops.preparation import ADD, COMPLETE, KEEP, REPLACE, edge_tensor, resolve
+from nasc_kernels.runtime import checks
 
 
 def gcn_options(

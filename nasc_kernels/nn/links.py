@@ -10,8 +10,8 @@ from torch_geometric import EdgeIndex
 from torch_geometric.typing import SparseTensor
 
 from nasc_kernels.graph import Graph
+from nasc_kernels.graph.cache import graph_for_csr
 from nasc_kernels.nn.routing import is_adjacency
-from nasc_kernels.ops.cache import graph_for_csr
 
 
 class Links(NamedTuple):

@@ -12,6 +12,7 @@ from torch_geometric.typing import OptTensor, SparseTensor
 from torch_geometric.utils import to_edge_index
 
 from nasc_kernels.graph import Graph
+from nasc_kernels.graph.prepare import COMPLETE, KEEP
 from nasc_kernels.nn.links import read_links
 from nasc_kernels.nn.routing import (
     falls_back,
@@ -23,13 +24,12 @@ from nasc_kernels.nn.routing import (
     products_are_plain,
     project,
 )
-from nasc_kernels.ops import checks
 from nasc_kernels.ops.epilogue import epilogue
 from nasc_kernels.ops.nasc_layer import nasc_layer
 from nasc_kernels.ops.nasc_propagate import propagate_with_skip, shares_of
-from nasc_kernels.ops.preparation import COMPLETE, KEEP
 from nasc_kernels.ops.skip import Shares, SkipArgs, skip_args, targets_of
 from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.runtime import checks
 
 
 class NASCConv(MessagePassing):

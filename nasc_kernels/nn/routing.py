@@ -12,9 +12,9 @@ from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
 from torch_geometric.typing import SparseTensor
 
 from nasc_kernels.graph import Graph
-from nasc_kernels.ops.modes import in_autocast, in_transform, is_traced
 from nasc_kernels.ops.products import linear
-from nasc_kernels.ops.records import record_fallback
+from nasc_kernels.runtime.compat import in_autocast, in_transform, is_traced
+from nasc_kernels.runtime.records import record_fallback
 
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 _DRIVERS = ("propagate", "edge_updater")

@@ -7,6 +7,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
 
+from nasc_kernels.graph.prepare import KEEP
 from nasc_kernels.nn.links import count_targets, densified, read_links, reversed_bipartite
 from nasc_kernels.nn.routing import (
     falls_back,
@@ -18,7 +19,6 @@ from nasc_kernels.nn.routing import (
     takes_mean,
 )
 from nasc_kernels.ops.nasc_layer import nasc_layer
-from nasc_kernels.ops.preparation import KEEP
 from nasc_kernels.ops.skip import skip_args
 from nasc_kernels.ops.spmm import propagate
 

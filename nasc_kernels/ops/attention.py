@@ -15,11 +15,11 @@ from torch import Tensor
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Attention, Backend, cast, wide_dtype
 from nasc_kernels.graph import Graph
-from nasc_kernels.ops import checks
-from nasc_kernels.ops.dropout import draw_seed, dropout_of
-from nasc_kernels.ops.op import Grads, Op, Tensors
-from nasc_kernels.ops.preparation import KEEP, REPLACE, Topology, edge_tensor, resolve
-from nasc_kernels.ops.registration import register
+from nasc_kernels.graph.prepare import KEEP, REPLACE, Topology, edge_tensor, resolve
+from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.op import Grads, Op, Tensors
+from nasc_kernels.runtime.registration import register
+from nasc_kernels.runtime.seeds import draw_seed, dropout_of
 
 MAX_PROJECTED_EDGE_DIM = 16
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, Dropout, Mix
-from nasc_kernels.ops import checks
-from nasc_kernels.ops.dropout import draw_seed, dropout_of
-from nasc_kernels.ops.op import Grads, Op, Tensors
-from nasc_kernels.ops.registration import register
+from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.op import Grads, Op, Tensors
+from nasc_kernels.runtime.registration import register
+from nasc_kernels.runtime.seeds import draw_seed, dropout_of
 
 
 def epilogue(

@@ -13,13 +13,9 @@ from torch import Tensor
 
 from nasc_kernels.backends.interface import Backend, Layer, Mix, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
-from nasc_kernels.ops import checks
-from nasc_kernels.ops.adjacency import Adjacency
-from nasc_kernels.ops.dropout import draw_seed, dropout_of
+from nasc_kernels.graph.matrix import Adjacency
 from nasc_kernels.ops.epilogue import fake_bits, masked_grad
-from nasc_kernels.ops.op import Grads, Op, Tensors
 from nasc_kernels.ops.products import product
-from nasc_kernels.ops.registration import register
 from nasc_kernels.ops.skip import (
     RowGrads,
     SkipArgs,
@@ -30,6 +26,10 @@ from nasc_kernels.ops.skip import (
     propagate_back,
     targets_of,
 )
+from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.op import Grads, Op, Tensors
+from nasc_kernels.runtime.registration import register
+from nasc_kernels.runtime.seeds import draw_seed, dropout_of
 
 # Backward takes the targets in blocks, so that its temporaries stay small and, on a CPU, in cache.
 _BLOCK_BYTES = {True: 2 << 20, False: 128 << 20}  # By `is_cpu`.

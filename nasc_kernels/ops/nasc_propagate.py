@@ -8,9 +8,6 @@ from torch import Tensor
 
 from nasc_kernels.backends.interface import Backend, Mix
 from nasc_kernels.graph import Graph
-from nasc_kernels.ops import checks
-from nasc_kernels.ops.op import Grads, Op, Tensors
-from nasc_kernels.ops.registration import register
 from nasc_kernels.ops.skip import (
     RowGrads,
     Shares,
@@ -24,6 +21,9 @@ from nasc_kernels.ops.skip import (
     targets_of,
 )
 from nasc_kernels.ops.spmm import loops_for
+from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.op import Grads, Op, Tensors
+from nasc_kernels.runtime.registration import register
 
 
 def nasc_propagate(

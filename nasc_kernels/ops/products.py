@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nasc_kernels import backends
 from nasc_kernels.backends.memory import empty
-from nasc_kernels.ops.modes import emulated_cpu_dtypes, in_autocast, in_transform, is_traced
+from nasc_kernels.runtime.compat import emulated_cpu_dtypes, in_autocast, in_transform, is_traced
 
 _EMULATED = emulated_cpu_dtypes()
 

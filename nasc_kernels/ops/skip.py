@@ -16,11 +16,11 @@ from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, Mix, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
 from nasc_kernels.graph import Graph
-from nasc_kernels.ops import checks
-from nasc_kernels.ops.adjacency import Adjacency, may_keep
-from nasc_kernels.ops.op import Grads
-from nasc_kernels.ops.preparation import edge_tensor, resolve
+from nasc_kernels.graph.matrix import Adjacency, may_keep
+from nasc_kernels.graph.prepare import edge_tensor, resolve
 from nasc_kernels.ops.products import product
+from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.op import Grads
 
 # The gate's weight, or the constant shares of x and h.
 Shares = Tensor | tuple[float, float]

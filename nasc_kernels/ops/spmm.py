@@ -13,12 +13,12 @@ from torch import Tensor
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, cast, wide_dtype
-from nasc_kernels.graph import Graph, as_sizes
-from nasc_kernels.ops import checks
-from nasc_kernels.ops.adjacency import Adjacency, may_keep
-from nasc_kernels.ops.op import Grads, Op, Tensors
-from nasc_kernels.ops.preparation import COMPLETE, KEEP, edge_tensor, resolve
-from nasc_kernels.ops.registration import register
+from nasc_kernels.graph.graph import Graph, as_sizes
+from nasc_kernels.graph.matrix import Adjacency, may_keep
+from nasc_kernels.graph.prepare import COMPLETE, KEEP, edge_tensor, resolve
+from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.op import Grads, Op, Tensors
+from nasc_kernels.runtime.registration import register
 
 
 def spmm(

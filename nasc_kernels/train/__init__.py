@@ -1,8 +1,8 @@
 """The trainer behind `nasc-train`, and the parts of it that are of use in other programs."""
 
-from nasc_kernels.train.checkpoint import load_model
-from nasc_kernels.train.datasets import load_dataset
+from nasc_kernels.train.data.datasets import load_dataset
 from nasc_kernels.train.inference import infer_layerwise
+from nasc_kernels.train.loop.checkpoint import load_model
 from nasc_kernels.train.sampler import Blocks, NeighborSampler
 
 __all__ = ["Blocks", "NeighborSampler", "infer_layerwise", "load_dataset", "load_model"]

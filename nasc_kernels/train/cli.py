@@ -11,17 +11,17 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from nasc_kernels.environment import describe
-from nasc_kernels.train import checkpoint
-from nasc_kernels.train.datasets import CATALOGUE, DEFAULT_ROOT, canonical, load_named
+from nasc_kernels.runtime.environment import describe
+from nasc_kernels.train.config.presets import paper_figure, resolve
+from nasc_kernels.train.config.settings import MODELS, Parser, Settings, flag_of
+from nasc_kernels.train.data.datasets import CATALOGUE, DEFAULT_ROOT, canonical, load_named
+from nasc_kernels.train.data.files import load_file
+from nasc_kernels.train.data.problem import Problem, prepare
 from nasc_kernels.train.errors import InputError
-from nasc_kernels.train.experiment import Experiment
-from nasc_kernels.train.feeds import make_feed
-from nasc_kernels.train.files import load_file
-from nasc_kernels.train.presets import paper_figure, resolve
-from nasc_kernels.train.problem import Problem, prepare
-from nasc_kernels.train.ranks import Ranks, join
-from nasc_kernels.train.settings import MODELS, Parser, Settings, flag_of
+from nasc_kernels.train.loop import checkpoint
+from nasc_kernels.train.loop.experiment import Experiment
+from nasc_kernels.train.loop.feeds import make_feed
+from nasc_kernels.train.loop.ranks import Ranks, join
 
 JSON_VERSION = 1
 

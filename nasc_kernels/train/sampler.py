@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Edges
+from nasc_kernels.backends.reference.ragged import spans
 from nasc_kernels.graph import Graph
-from nasc_kernels.models.ragged import spans
 
 ALL = -1  # The fan-out that takes every neighbour.
 

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from nasc_kernels.bench import cases, contest, overhead_tables, report, scaling
+from nasc_kernels.bench.cases import cases
 from nasc_kernels.bench.cli import main
+from nasc_kernels.bench.commands import overhead_tables, scaling
+from nasc_kernels.bench.harness import contest, report
 
 REPOSITORY = Path(__file__).parents[2]
 TINY = ["--quick", "--budget", "0.001"]
@@ -152,7 +154,8 @@ def test_another_format_is_refused(tmp_path):
 
 _BOUNDED = """
 import os, sys
-from nasc_kernels.bench import cli, process
+from nasc_kernels.bench import cli
+from nasc_kernels.bench.harness import process
 limit = process.limit_memory
 process.limit_memory = lambda: limit(700 << 20)
 code = cli.main()

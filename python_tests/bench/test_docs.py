@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from bench.update_docs import PAGES, regenerated
-from nasc_kernels.bench import report
 from nasc_kernels.bench.cli import main
+from nasc_kernels.bench.harness import report
 
 REPOSITORY = Path(__file__).parents[2]
 

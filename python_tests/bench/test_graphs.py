@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch_geometric.utils import contains_self_loops, degree, is_undirected
 
-from nasc_kernels.bench.contest import BenchmarkError
-from nasc_kernels.bench.graphs import STAND_INS, generate, molecules, star
-from nasc_kernels.bench.sources import find_graph
+from nasc_kernels.bench.cases.graphs import STAND_INS, generate, molecules, star
+from nasc_kernels.bench.cases.sources import find_graph
+from nasc_kernels.bench.harness.contest import BenchmarkError
 
 
 @pytest.mark.parametrize("name", ["cora-like", "tolokers-like", "arxiv-like"])

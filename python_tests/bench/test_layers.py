@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import nasc_kernels as nk
-from nasc_kernels.bench import cases, layer_tables
-from nasc_kernels.bench.cases import CSR, DGL, FUSED, PYG, Shape, make_case
-from nasc_kernels.bench.contest import BenchmarkError, Entry, compare
-from nasc_kernels.bench.graphs import Workload, generate
-from nasc_kernels.bench.layers import enter, measure
+from nasc_kernels.bench.cases import cases
+from nasc_kernels.bench.cases.cases import CSR, DGL, FUSED, PYG, Shape, make_case
+from nasc_kernels.bench.cases.graphs import Workload, generate
+from nasc_kernels.bench.commands import layer_tables
+from nasc_kernels.bench.commands.layers import enter, measure
+from nasc_kernels.bench.harness.contest import BenchmarkError, Entry, compare
 
 SHAPE = Shape(torch.device("cpu"), channels=32)
 GRAPH = generate("300x10")

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nasc_kernels.bench import power, timing
-from nasc_kernels.bench.timing import OUT_OF_MEMORY, Failure, attempt, interleave
+from nasc_kernels.bench.harness import power, timing
+from nasc_kernels.bench.harness.timing import OUT_OF_MEMORY, Failure, attempt, interleave
 
 CPU = torch.device("cpu")
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import nasc_kernels as nk
-from nasc_kernels.measure import saved_bytes
 from nasc_kernels.models.features import InputLayer, SparseFeatures
+from nasc_kernels.runtime.measure import saved_bytes
 
 
 def bag_of_words(nodes=200, words=300):

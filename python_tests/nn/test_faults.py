@@ -7,8 +7,8 @@ import torch
 from torch_geometric.utils import trim_to_layer
 
 import nasc_kernels as nk
-from nasc_kernels.measure import saved_bytes
 from nasc_kernels.ops.epilogue import epilogue
+from nasc_kernels.runtime.measure import saved_bytes
 from python_tests.support import (
     HAS_GPU,
     KERNELS,

@@ -7,7 +7,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 import nasc_kernels as nk
 from nasc_kernels.backends import cpu
-from nasc_kernels.ops import cache
+from nasc_kernels.graph import cache
 from python_tests.support import Square, converted, device_of, on_backends, running, small_graph
 
 
@@ -102,8 +102,8 @@ def test_off_the_cpu_a_snapshot_goes_by_identity_view_and_version():
 def test_a_cuda_graph_capture_keeps_nothing_that_a_replay_could_outdate(monkeypatch):
     x, index = torch.randn(12, 2), small_graph()
     graph, weight = nk.Graph.from_edge_index(index, 12), torch.rand(index.size(1))
-    for module in ("cache", "adjacency"):
-        monkeypatch.setattr(f"nasc_kernels.ops.{module}.in_capture", lambda tensor: True)
+    for module in ("cache", "matrix"):
+        monkeypatch.setattr(f"nasc_kernels.graph.{module}.in_capture", lambda tensor: True)
     with pytest.raises(RuntimeError, match=r"edge_index must be a nasc_kernels\.Graph"):
         nk.ops.spmm(x, index)
     nk.ops.spmm(x, graph, edge_weight=weight)

@@ -3,8 +3,8 @@ import torch
 from hypothesis import strategies as st
 
 import nasc_kernels as nk
-from nasc_kernels.measure import saved_bytes
 from nasc_kernels.ops.epilogue import epilogue
+from nasc_kernels.runtime.measure import saved_bytes
 from python_tests.support import (
     WIDTHS,
     assert_accurate,

@@ -3,7 +3,7 @@ import torch
 from hypothesis import strategies as st
 
 import nasc_kernels as nk
-from nasc_kernels.measure import saved_bytes
+from nasc_kernels.runtime.measure import saved_bytes
 from python_tests.ops import plain
 from python_tests.support import (
     WIDTHS,

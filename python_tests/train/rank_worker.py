@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from nasc_kernels.train import cli, load_dataset
-from nasc_kernels.train.feeds import make_feed
-from nasc_kernels.train.problem import prepare
-from nasc_kernels.train.ranks import join
-from nasc_kernels.train.run import Run
-from nasc_kernels.train.settings import Settings
+from nasc_kernels.train.config.settings import Settings
+from nasc_kernels.train.data.problem import prepare
+from nasc_kernels.train.loop.feeds import make_feed
+from nasc_kernels.train.loop.ranks import join
+from nasc_kernels.train.loop.run import Run
 
 SEEDS = torch.arange(0, 70, 10)
 SMALL = "--hidden 8 --layers 2 --runs 1 --epochs 3"

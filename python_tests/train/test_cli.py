@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import nasc_kernels as nk
-from nasc_kernels.train import cli, presets
-from nasc_kernels.train.datasets import CATALOGUE
-from nasc_kernels.train.settings import MODELS, Settings
+from nasc_kernels.train import cli
+from nasc_kernels.train.config import presets
+from nasc_kernels.train.config.settings import MODELS, Settings
+from nasc_kernels.train.data.datasets import CATALOGUE
 
 REPOSITORY = Path(__file__).parents[2]
 

@@ -16,7 +16,7 @@ from torch_geometric.io import fs
 from torch_geometric.utils import to_scipy_sparse_matrix
 
 from nasc_kernels.train import load_dataset
-from nasc_kernels.train.datasets import CATALOGUE, canonical, load_named
+from nasc_kernels.train.data.datasets import CATALOGUE, canonical, load_named
 from python_tests.train import neighbourly as make
 
 NODES = 300

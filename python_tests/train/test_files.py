@@ -8,9 +8,9 @@ import torch
 from torch_geometric.data import Data
 
 from nasc_kernels.models import SparseFeatures
-from nasc_kernels.train.files import load_file
-from nasc_kernels.train.problem import prepare
-from nasc_kernels.train.settings import Settings
+from nasc_kernels.train.config.settings import Settings
+from nasc_kernels.train.data.files import load_file
+from nasc_kernels.train.data.problem import prepare
 from python_tests.train import neighbourly as make
 
 MASKS = ("train_mask", "val_mask", "test_mask")

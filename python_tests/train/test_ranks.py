@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nasc_kernels.train.ranks import Ranks
+from nasc_kernels.train.loop.ranks import Ranks
 from python_tests.train import neighbourly as make
 from python_tests.train.rank_worker import SEEDS, gradients
 

@@ -5,8 +5,8 @@ import torch
 from sklearn import metrics
 
 import nasc_kernels as nk
+from nasc_kernels.train.data.tasks import Task
 from nasc_kernels.train.errors import InputError
-from nasc_kernels.train.tasks import Task
 from python_tests.train import neighbourly as make
 
 FAST = "--hidden 16 --layers 2 --dropout 0 --lr 0.03 --weight-decay 0 --patience 0"

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.backends.cpu.extension import VECTOR_BYTES, launch
-from nasc_kernels.backends.interface import Attention, AttentionGrads, wide_dtype
+from nasc_kernels.backends.interface import Attention, AttentionGrads, Csr, wide_dtype
 from nasc_kernels.backends.memory import empty
-from nasc_kernels.graph import Csr
 
 _PAD_FROM_DEGREE = 8
 

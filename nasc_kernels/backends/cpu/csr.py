@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.backends.cpu.extension import launch
-from nasc_kernels.backends.interface import Edges
+from nasc_kernels.backends.interface import Csr, Edges
 from nasc_kernels.backends.memory import empty
-from nasc_kernels.graph import Csr
 
 
 def build_csr(edges: Edges, with_ids: bool) -> Csr:

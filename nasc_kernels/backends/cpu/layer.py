@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.backends.cpu.extension import PRODUCT_IS_FASTER, launch
-from nasc_kernels.backends.interface import Layer, Mix
+from nasc_kernels.backends.interface import Csr, Layer, Mix
 from nasc_kernels.backends.memory import empty
-from nasc_kernels.graph import Csr
 
 _WIDTHS = range(32, 513, 8)
 _MIN_ROWS_A_CHANNEL = 4  # Below this, copying the weights costs more than the kernel saves.

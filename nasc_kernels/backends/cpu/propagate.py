@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.backends.cpu.extension import launch
-from nasc_kernels.backends.interface import wide_dtype
+from nasc_kernels.backends.interface import Csr, wide_dtype
 from nasc_kernels.backends.memory import empty
-from nasc_kernels.graph import Csr
 
 
 def propagate(

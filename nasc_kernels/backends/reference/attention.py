@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
-from nasc_kernels.backends.interface import Attention, AttentionGrads, wide_dtype
+from nasc_kernels.backends.interface import Attention, AttentionGrads, Csr, wide_dtype
 from nasc_kernels.backends.reference.csr import entry_rows
 from nasc_kernels.backends.reference.dropout import kept
 from nasc_kernels.backends.reference.propagate import sum_by
-from nasc_kernels.graph import Csr
 
 
 def _score(csr: Csr, rows: Tensor, inputs: Attention) -> tuple[Tensor, Tensor]:

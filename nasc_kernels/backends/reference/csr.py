@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Edges
-from nasc_kernels.graph import Csr
+from nasc_kernels.backends.interface import Csr, Edges
 
 
 def entry_rows(csr: Csr) -> Tensor:

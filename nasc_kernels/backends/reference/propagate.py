@@ -5,10 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Mix, wide_dtype
+from nasc_kernels.backends.interface import Csr, Mix, wide_dtype
 from nasc_kernels.backends.reference.csr import entry_rows
 from nasc_kernels.backends.reference.epilogue import skip_term
-from nasc_kernels.graph import Csr
 
 
 def sum_by(index: Tensor, terms: Tensor, size: int) -> Tensor:

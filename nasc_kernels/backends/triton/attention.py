@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Attention
+from nasc_kernels.backends.interface import Attention, Csr
 from nasc_kernels.backends.triton.blocks import (
     gather,
     has_pieces,
@@ -32,7 +32,6 @@ from nasc_kernels.backends.triton.score import (
     score_arguments,
 )
 from nasc_kernels.backends.triton.tiles import tile_for
-from nasc_kernels.graph import Csr
 
 # Finite, so that a score of -inf has the weight 0 and not NaN.
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)

@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Attention, AttentionGrads
+from nasc_kernels.backends.interface import Attention, AttentionGrads, Csr
 from nasc_kernels.backends.triton.attention_by_source import pass_by_source
 from nasc_kernels.backends.triton.attention_by_target import pass_by_target
-from nasc_kernels.graph import Csr
 
 
 def attention_backward(

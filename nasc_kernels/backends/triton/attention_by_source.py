@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Attention
+from nasc_kernels.backends.interface import Attention, Csr
 from nasc_kernels.backends.triton.blocks import (
     gather,
     has_pieces,
@@ -35,7 +35,6 @@ from nasc_kernels.backends.triton.score import (
     weight_gradient,
 )
 from nasc_kernels.backends.triton.tiles import ceil_div
-from nasc_kernels.graph import Csr
 
 
 @triton.jit

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Attention
+from nasc_kernels.backends.interface import Attention, Csr
 from nasc_kernels.backends.triton.blocks import (
     gather,
     has_pieces,
@@ -36,7 +36,6 @@ from nasc_kernels.backends.triton.score import (
     score_arguments,
     weight_gradient,
 )
-from nasc_kernels.graph import Csr
 
 
 @triton.jit(do_not_specialize=["threshold"])

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nasc_kernels.backends.interface import Csr
 from nasc_kernels.backends.triton.blocks import (
     gather,
     is_padding,
@@ -17,7 +18,6 @@ from nasc_kernels.backends.triton.blocks import (
 from nasc_kernels.backends.triton.launch import launch_items
 from nasc_kernels.backends.triton.schedule import schedule_for
 from nasc_kernels.backends.triton.tiles import tile_for
-from nasc_kernels.graph import Csr
 
 
 @triton.jit

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nasc_kernels.backends.interface import Csr
 from nasc_kernels.backends.triton.blocks import (
     gather,
     has_pieces,
@@ -24,7 +25,6 @@ from nasc_kernels.backends.triton.blocks import (
 from nasc_kernels.backends.triton.launch import launch_hubs, launch_rows
 from nasc_kernels.backends.triton.schedule import Schedule, schedule_for
 from nasc_kernels.backends.triton.tiles import tile_for
-from nasc_kernels.graph import Csr
 
 
 class _Tail(NamedTuple):

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nasc_kernels.backends.interface import Csr
 from nasc_kernels.backends.triton import tiles
-from nasc_kernels.graph import Csr
 
 # Pieces grow past the hub limit rather than outnumber this by more than the hubs, which bounds the
 # scratch memory. So many pieces keep any GPU busy.

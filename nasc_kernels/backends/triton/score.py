@@ -10,11 +10,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from nasc_kernels.backends.interface import Attention
+from nasc_kernels.backends.interface import Attention, Csr
 from nasc_kernels.backends.triton.blocks import load
 from nasc_kernels.backends.triton.dropout import dropout_arguments, kept
 from nasc_kernels.backends.triton.tiles import Tile, tile_for
-from nasc_kernels.graph import Csr
 
 
 def attention_tile(kernel: str, inputs: Attention) -> Tile:

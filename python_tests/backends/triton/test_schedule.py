@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nasc_kernels.backends.interface import Csr
 from nasc_kernels.backends.triton import schedule, tiles
-from nasc_kernels.graph import Csr
 from python_tests.backends.triton import cases
 
 

@@ -1,0 +1,1 @@
+"""The benchmark commands, each beside its tables."""

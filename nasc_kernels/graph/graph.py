@@ -1,0 +1,224 @@
+"""The graph containers. They hold checked data, from which `ops.preparation` derives the rest."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+
+from nasc_kernels.backends.interface import MAX_EDGES, MAX_NODES
+
+_INDEX_DTYPES = (torch.int32, torch.int64)
+
+# Compiled code can hand an op only tensors. This leads from a graph's own edges back to the graph.
+_owners: weakref.WeakValueDictionary[tuple[torch.device, int], Graph] = (
+    weakref.WeakValueDictionary()
+)
+
+
+class Graph:
+    """Edges that keep their preparation. Every layer and op takes one in place of `edge_index`.
+
+    A graph owns a checked copy of its edges, so later changes to the tensors it was made from do
+    not reach it. Make one with `from_edge_index`, `from_csr` or `from_dgl`.
+    """
+
+    def __init__(self, edge_index: Tensor, num_nodes: int | tuple[int, int] | None = None) -> None:
+        if isinstance(edge_index, EdgeIndex):
+            if num_nodes is None and None not in edge_index.sparse_size():
+                num_nodes = edge_index.sparse_size()
+            edge_index = edge_index.as_tensor()
+        check_edge_index(edge_index)
+        if edge_index.is_meta:
+            raise ValueError("edge_index is on the meta device, where it has no indices to check")
+        sizes = None if num_nodes is None else as_sizes("num_nodes", num_nodes)
+        with torch.inference_mode(False):  # A graph made in inference may be used in training.
+            self._edges = edge_index.to(
+                torch.int32, copy=True, memory_format=torch.contiguous_format
+            )
+        # This waits for the device, so the copy is then ready for any stream.
+        lowest, highest, self._num_loops, self._is_sorted = _summarise(edge_index)
+        if sizes is None:
+            sizes = (min(max(highest) + 1, MAX_NODES),) * 2
+        for side in (0, 1):
+            if lowest[side] < 0 or highest[side] >= sizes[side]:
+                index = lowest[side] if lowest[side] < 0 else highest[side]
+                raise IndexError(
+                    f"edge_index[{side}] holds the index {index}, outside the range "
+                    f"[0, {sizes[side]}) of nodes"
+                )
+        self._sizes = sizes
+        self._forms: dict[Any, Any] = {}
+        if self._edges.numel():
+            _owners[self._edges.device, self._edges.data_ptr()] = self
+
+    @classmethod
+    def from_edge_index(
+        cls, edge_index: Tensor, num_nodes: int | tuple[int, int] | None = None
+    ) -> Graph:
+        """Make a graph from PyG's `[2, edges]` tensor or an `EdgeIndex`.
+
+        Args:
+            edge_index: Sources in row 0, targets in row 1; int32 or int64.
+            num_nodes: The number of nodes, or (sources, targets) for a bipartite graph. The
+                default is an `EdgeIndex`'s own size, or else the largest index plus one.
+        """
+        return cls(edge_index, num_nodes)
+
+    @classmethod
+    def from_csr(cls, rowptr: Tensor, col: Tensor, num_sources: int | None = None) -> Graph:
+        """Make a graph from a CSR pattern by target, which is the layout of PyG's `adj_t`.
+
+        Args:
+            rowptr: `[targets + 1]`; target i gathers from `col[rowptr[i]:rowptr[i + 1]]`.
+            col: `[edges]`, the sources. An `edge_weight` follows this order.
+            num_sources: The number of sources; by default the number of targets.
+        """
+        for name, tensor in (("rowptr", rowptr), ("col", col)):
+            _check_index_tensor(name, tensor)
+            if tensor.dim() != 1:
+                raise ValueError(f"{name} must have one dimension, got {list(tensor.shape)}")
+        if rowptr.device != col.device:
+            raise ValueError(f"rowptr is on {rowptr.device} but col is on {col.device}")
+        if rowptr.numel() == 0:
+            raise ValueError("rowptr must hold at least the leading 0, got shape [0]")
+        num_targets = rowptr.numel() - 1
+        sizes = (
+            as_sizes("num_sources", num_targets if num_sources is None else num_sources)[0],
+            num_targets,
+        )
+        _check_edge_count(col.numel())
+        _check_csr(rowptr, col, sizes[0])
+        targets = torch.repeat_interleave(rowptr.diff(), output_size=col.numel())
+        return cls(torch.stack([col, targets.to(col.dtype)]), sizes)
+
+    @classmethod
+    def from_dgl(cls, graph: Any) -> Graph:
+        """Make a graph from a DGL graph or block with one edge type. Edges keep DGL's ids."""
+        if not hasattr(graph, "canonical_etypes"):
+            raise TypeError(f"graph must be a DGL graph or block, got {type(graph).__name__}")
+        if len(graph.canonical_etypes) != 1:
+            raise ValueError(
+                f"graph has the edge types {graph.canonical_etypes}; pass one, as graph[etype]"
+            )
+        sizes = (graph.num_src_nodes(), graph.num_dst_nodes())
+        return cls(torch.stack(graph.edges(order="eid")), sizes)
+
+    @property
+    def num_sources(self) -> int:
+        return self._sizes[0]
+
+    @property
+    def num_targets(self) -> int:
+        return self._sizes[1]
+
+    @property
+    def num_edges(self) -> int:
+        return self._edges.size(1)
+
+    @property
+    def device(self) -> torch.device:
+        return self._edges.device
+
+    @property
+    def edge_index(self) -> Tensor:
+        """A new int64 `[2, edges]` tensor of the edges, in their original order."""
+        return self._edges.long()
+
+    def to(self, device: torch.device | str) -> Graph:
+        """Return this graph on `device`: itself if it is there already."""
+        edges = self._edges.to(device)
+        return self if edges is self._edges else Graph(edges, self._sizes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graph, (self._edges, self._sizes)
+
+    def __repr__(self) -> str:
+        return (
+            f"Graph(num_sources={self.num_sources}, num_targets={self.num_targets}, "
+            f"num_edges={self.num_edges}, device='{self.device}')"
+        )
+
+
+def owner_of(edges: Tensor) -> Graph | None:
+    """The live graph whose private edge tensor this is, if any."""
+    graph = _owners.get((edges.device, edges.data_ptr()))
+    if graph is None or not edges.is_contiguous():
+        return None
+    return graph if (edges.shape, edges.dtype) == (graph._edges.shape, torch.int32) else None
+
+
+def check_edge_index(edge_index: Tensor) -> None:
+    """Check all that can be known without reading the indices."""
+    _check_index_tensor("edge_index", edge_index)
+    if edge_index.dim() != 2 or edge_index.size(0) != 2:
+        raise ValueError(f"edge_index must have shape [2, edges], got {list(edge_index.shape)}")
+    if not torch.compiler.is_compiling():
+        _check_edge_count(edge_index.size(1))
+
+
+def _check_index_tensor(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got the layout {tensor.layout}")
+    if tensor.dtype not in _INDEX_DTYPES:
+        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
+
+
+def _check_edge_count(count: int) -> None:
+    if count > MAX_EDGES:
+        raise ValueError(f"the graph has {count} edges; the limit is {MAX_EDGES}")
+
+
+def as_sizes(name: str, num_nodes: Any) -> tuple[int, int]:
+    pair = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
+    try:
+        sources, targets = map(operator.index, pair)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name} must be an integer, or a pair for sources and targets, got {num_nodes!r}"
+        ) from None
+    if min(sources, targets) < 0 or max(sources, targets) > MAX_NODES:
+        raise ValueError(f"{name} must be in [0, {MAX_NODES}], got {num_nodes}")
+    return sources, targets
+
+
+def _summarise(edge_index: Tensor) -> tuple[list[int], list[int], int | None, list[int]]:
+    """Each side's lowest and highest index, the loop count, and whether each side is sorted.
+
+    The last two spare a GPU further waits and sorts, so they come in the same transfer. The CPU's
+    counting sort has no use for them.
+    """
+    if edge_index.size(1) == 0:
+        return [0, 0], [-1, -1], 0, [True, True]
+    lowest, highest = edge_index.amin(1), edge_index.amax(1)
+    if edge_index.is_cpu:
+        return lowest.tolist(), highest.tolist(), None, [False, False]
+    loops = (edge_index[0] == edge_index[1]).sum(0, keepdim=True)
+    ascending = (edge_index[:, 1:] >= edge_index[:, :-1]).all(1)
+    values = torch.cat([lowest, highest, loops, ascending]).tolist()
+    return values[:2], values[2:4], values[4], values[5:]
+
+
+def _check_csr(rowptr: Tensor, col: Tensor, num_sources: int) -> None:
+    falls = rowptr[1:] < rowptr[:-1]
+    stray = (col < 0) | (col >= num_sources)
+    first, last, any_falls, any_stray = torch.stack(
+        [rowptr[0], rowptr[-1], falls.any(), stray.any()]
+    ).tolist()
+    if first != 0 or last != col.numel():
+        raise ValueError(
+            f"rowptr must run from 0 to the {col.numel()} entries of col, got {first} to {last}"
+        )
+    if any_falls:
+        row = int(falls.nonzero()[0])
+        raise ValueError(f"rowptr falls from {rowptr[row]} to {rowptr[row + 1]} at row {row}")
+    if any_stray:
+        raise IndexError(
+            f"col holds the index {col[stray][0]}, outside the range [0, {num_sources}) of sources"
+        )

@@ -1,0 +1,1 @@
+"""What every op needs of torch: autograd, registration, checks and records."""

@@ -1,0 +1,105 @@
+"""Argument checks shared by the ops. They run before any kernel, and name argument and value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from nasc_kernels.backends.interface import MAX_NODES
+
+MAX_WIDTH = 2**20
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_features(name: str, x: Tensor, dims: Sequence[str] = ("nodes", "channels")) -> None:
+    """A dense floating-point tensor with the given axes, within the limits."""
+    _check_float_tensor(name, x)
+    shape = x.shape
+    if len(shape) != len(dims):
+        raise ValueError(f"{name} must have shape [{', '.join(dims)}], got {list(shape)}")
+    if torch.compiler.is_compiling():  # A comparison would narrow the range of a dynamic size.
+        return
+    if not 0 < shape[1:].numel() <= MAX_WIDTH:
+        raise ValueError(
+            f"{name} must have 1 to {MAX_WIDTH} values a node, got the shape {list(shape)}"
+        )
+    if shape[0] > MAX_NODES:
+        raise ValueError(f"{name} has {shape[0]} rows; the limit is {MAX_NODES}")
+
+
+def check_beside(
+    name: str,
+    tensor: Tensor,
+    x: Tensor,
+    shape: Sequence[int | None],
+    dtypes: Sequence[torch.dtype] | None = None,
+) -> None:
+    """A companion of the features `x`. None in `shape` is any size.
+
+    By default it may have any dtype that is accumulated like `x`'s, as autocast produces.
+    """
+    _check_float_tensor(name, tensor)
+    if not _has_shape(tensor, shape):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
+    if dtypes is None:
+        dtypes = _FLOATS[3:] if x.dtype == torch.float64 else _FLOATS[:3]
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has the dtype {tensor.dtype} but the features have {x.dtype}")
+    if tensor.device != x.device:
+        raise ValueError(f"{name} is on {tensor.device} but the features are on {x.device}")
+
+
+def check_edge_weight(edge_weight: Tensor | None, x: Tensor, num_edges: int) -> None:
+    if edge_weight is not None:
+        check_beside("edge_weight", edge_weight, x, (num_edges,), _FLOATS)
+
+
+def check_norm(norm: str | None) -> None:
+    check_choice("norm", norm, ("sym", "mean", None))
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+
+
+def check_width(name: str, value: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not 0 < value <= MAX_WIDTH:
+        raise ValueError(f"{name} must be between 1 and {MAX_WIDTH}, got {value}")
+
+
+def check_number(name: str, value: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+
+
+def check_fraction(name: str, value: float) -> None:
+    check_number(name, value)
+    if not 0.0 <= value <= 1.0:
+        raise ValueError(f"{name} must be between 0 and 1, got {value}")
+
+
+def _has_shape(tensor: Tensor, shape: Sequence[int | None]) -> bool:
+    sizes = tensor.shape
+    if len(sizes) != len(shape):
+        return False
+    for axis, wanted in enumerate(shape):
+        if wanted is not None and wanted != sizes[axis]:
+            return False
+    return True
+
+
+def _check_float_tensor(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got the layout {tensor.layout}")
+    if tensor.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")

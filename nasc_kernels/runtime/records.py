@@ -1,0 +1,69 @@
+"""`record_calls`: which calls ran on a kernel, and why the others did not."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from nasc_kernels.runtime.compat import in_export
+
+
+@dataclass(eq=False)
+class CallRecord:
+    """The value of `record_calls()`.
+
+    Attributes:
+        fused: The number of layer and op calls that ran on a C++ or Triton kernel.
+        fallbacks: The reason for each call that did not.
+    """
+
+    fused: int = 0
+    fallbacks: list[str] = field(default_factory=list)
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.records: list[CallRecord] = []
+
+
+_open = _Open()
+
+
+@contextmanager
+def record_calls() -> Iterator[CallRecord]:
+    """Count this thread's forward calls that ran on a kernel, and list why others fell back."""
+    record, records = CallRecord(), _open.records
+    records.append(record)
+    try:
+        yield record
+    finally:
+        records.remove(record)
+
+
+def record_fused() -> None:
+    for record in _open.records:
+        record.fused += 1
+
+
+def record_fallback(reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        _append(_token, reason)
+    elif not in_export():
+        # Traced Python runs only once. An op that claims to write to a tensor runs on every call.
+        torch.ops.nasc_kernels.record_fallback(_token, reason)
+
+
+def _append(token: Tensor, reason: str) -> None:
+    for record in _open.records:
+        record.fallbacks.append(reason)
+
+
+with torch.inference_mode(False):
+    _token = torch.zeros(1, device="cpu")
+
+torch.library.custom_op("nasc_kernels::record_fallback", _append, mutates_args=["token"])

@@ -1,0 +1,1 @@
+"""Settings, their presets, and the models that they describe."""

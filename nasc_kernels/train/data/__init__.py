@@ -1,0 +1,1 @@
+"""Data sets, from their files to the one form that training takes."""

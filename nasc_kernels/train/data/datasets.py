@@ -1,0 +1,205 @@
+"""The named data sets, through PyG's and OGB's own loaders."""
+
+from __future__ import annotations
+
+import http.client
+import os
+import re
+import urllib.error
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch_geometric import datasets as pyg
+from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.utils import index_to_mask, one_hot, scatter
+
+from nasc_kernels.train.data.files import Contents, allow_pyg_data
+from nasc_kernels.train.data.generated import PARTS, communities, with_random_splits
+from nasc_kernels.train.errors import InputError, summary
+
+DEFAULT_ROOT = "data"
+
+
+class _Filtered(pyg.HeterophilousGraphDataset):
+    """PyG's loader, for two files of the same collection that its list of names leaves out."""
+
+    def __init__(self, root: str, name: str) -> None:
+        self.name = name
+        InMemoryDataset.__init__(self, root)
+        self.load(self.processed_paths[0])
+
+
+def _named(loader: Callable[..., InMemoryDataset], name: str, root: Path, **options: str) -> Data:
+    return loader(str(root), name, **options)[0]
+
+
+def _in_folder(loader: Callable[[str], InMemoryDataset], folder: str, root: Path) -> Data:
+    return loader(str(root / folder))[0]
+
+
+def _amazon(name: str, root: Path) -> Data:
+    return with_random_splits(_named(pyg.Amazon, name, root), per_class=(20, 30))
+
+
+def _deezer(root: Path) -> Data:
+    return with_random_splits(_in_folder(pyg.DeezerEurope, "DeezerEurope", root))
+
+
+def _ogb(name: str, root: Path) -> Data:
+    try:
+        from ogb.nodeproppred import PygNodePropPredDataset
+    except ImportError:
+        raise InputError(f"{name} needs OGB's loader: run pip install ogb") from None
+    folder = root / name.replace("-", "_")
+    with suppress(OSError):  # OGB takes the empty folders of a failed download for an old release.
+        (folder / "raw").rmdir()
+        folder.rmdir()
+    with allow_pyg_data():  # OGB reads its own cache with torch.load's defaults.
+        dataset = PygNodePropPredDataset(name, str(root))
+    stored, split = dataset[0], dataset.get_idx_split()
+    size, x = stored.num_nodes, stored.x
+    if x is None:  # ogbn-proteins has features on its edges only.
+        x = scatter(stored.edge_attr, stored.edge_index[1], dim_size=size, reduce="mean")
+    data = Data(x=x, edge_index=stored.edge_index, y=stored.y.squeeze(1))
+    for part, key in zip(PARTS, ("train", "valid", "test"), strict=True):
+        data[f"{part}_mask"] = index_to_mask(split[key], size)
+    return data
+
+
+def _amazon2m(root: Path) -> Data:
+    return with_random_splits(_ogb("ogbn-products", root))
+
+
+def _ppi(root: Path) -> Contents:
+    return {part: list(pyg.PPI(str(root / "PPI"), part)) for part in PARTS}
+
+
+def _peptides(name: str, root: Path) -> Contents:
+    parts = {part: list(pyg.LRGBDataset(str(root), name, part)) for part in PARTS}
+    graphs = [graph for part in parts.values() for graph in part]
+    # Each column is a category of the atom. One-hot, a linear layer is a sum of their embeddings.
+    columns = torch.cat([graph.x for graph in graphs]).unbind(1)
+    x = torch.cat([one_hot(column.unique(return_inverse=True)[1]) for column in columns], dim=1)
+    for graph, rows in zip(graphs, x.split([graph.num_nodes for graph in graphs]), strict=True):
+        graph.x = rows
+    return parts
+
+
+class _Entry(NamedTuple):
+    load: Callable[..., Contents]
+    metric: str = "accuracy"
+
+
+PLANETOID = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"}
+
+CATALOGUE: dict[str, _Entry] = {
+    "generated": _Entry(lambda root: communities()),
+    **{key: _Entry(partial(_named, pyg.Planetoid, name)) for key, name in PLANETOID.items()},
+    "chameleon": _Entry(partial(_named, pyg.WikipediaNetwork, "chameleon")),
+    "cornell": _Entry(partial(_named, pyg.WebKB, "cornell")),
+    "texas": _Entry(partial(_named, pyg.WebKB, "texas")),
+    "wisconsin": _Entry(partial(_named, pyg.WebKB, "wisconsin")),
+    "actor": _Entry(partial(_in_folder, pyg.Actor, "Actor")),
+    "chameleon_filtered": _Entry(partial(_named, _Filtered, "chameleon_filtered")),
+    "squirrel_filtered": _Entry(partial(_named, _Filtered, "squirrel_filtered")),
+    "tolokers": _Entry(partial(_named, pyg.HeterophilousGraphDataset, "tolokers"), "roc-auc"),
+    "minesweeper": _Entry(partial(_named, pyg.HeterophilousGraphDataset, "minesweeper"), "roc-auc"),
+    "deezer": _Entry(_deezer),
+    "photo": _Entry(partial(_amazon, "Photo")),
+    "computers": _Entry(partial(_amazon, "Computers")),
+    "flickr": _Entry(partial(_in_folder, pyg.Flickr, "Flickr")),
+    "reddit": _Entry(partial(_in_folder, pyg.Reddit, "Reddit")),
+    "yelp": _Entry(partial(_in_folder, pyg.Yelp, "Yelp"), "micro-f1"),
+    "ogbn-arxiv": _Entry(partial(_ogb, "ogbn-arxiv")),
+    "ogbn-products": _Entry(partial(_ogb, "ogbn-products")),
+    "ogbn-proteins": _Entry(partial(_ogb, "ogbn-proteins"), "roc-auc"),
+    "amazon2m": _Entry(_amazon2m),
+    "ppi": _Entry(_ppi, "micro-f1"),
+    "peptides-func": _Entry(partial(_peptides, "Peptides-func"), "ap"),
+    "peptides-struct": _Entry(partial(_peptides, "Peptides-struct"), "mae"),
+}
+_GRAPH_LISTS = ("ppi", "peptides-func", "peptides-struct")
+
+
+def canonical(name: str) -> str:
+    """The catalogue's spelling of a name. Case, hyphens, underscores and "ogbn" do not matter."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"^ogbn|[-_ ]", "", text.lower())
+
+    for known in CATALOGUE:
+        if plain(known) == plain(name):
+            return known
+    raise InputError(
+        f"there is no loader for the data set {name!r}: give its file to --data, "
+        f"or choose one of {', '.join(CATALOGUE)}"
+    )
+
+
+def load_named(name: str, root: str | os.PathLike[str], split: str = "public") -> Contents:
+    """Load any data set of the catalogue, downloading it into `root` if it is not there."""
+    name, root = canonical(name), Path(root).expanduser()
+    options = {"split": split} if name in PLANETOID else {}
+    try:
+        return CATALOGUE[name].load(root, **options)
+    except InputError:
+        raise
+    except Exception as error:  # The loaders raise whatever their parsers and HTTP clients do.
+        raise InputError(_explain(name, root, error)) from error
+
+
+def load_dataset(
+    name: str, root: str | os.PathLike[str] = DEFAULT_ROOT, *, split: str = "public"
+) -> Data:
+    """Load a data set of one graph by the name that `nasc-train --dataset` takes.
+
+    Args:
+        name: In any letter case.
+        root: The folder that holds the data sets in their loaders' layouts, or receives them.
+        split: "public" or "geom-gcn", for Cora, CiteSeer and PubMed.
+
+    Returns:
+        `x`, `edge_index` and `y` as the loader gives them, and `train_mask`, `val_mask` and
+        `test_mask`, each `[nodes]` or `[nodes, splits]`.
+
+    Raises:
+        ValueError: In one line, for an unknown name, a failed download or damaged files.
+    """
+    if split not in ("public", "geom-gcn"):
+        raise InputError(f"split must be 'public' or 'geom-gcn', got {split!r}")
+    if canonical(name) in _GRAPH_LISTS:
+        raise InputError(f"{name} is a list of graphs: choose a data set of one graph")
+    return load_named(name, root, split)
+
+
+def _explain(name: str, root: Path, error: Exception) -> str:
+    if _is_network_fault(error):
+        return (
+            f"{name} is not under {root} and its download failed ({summary(error)}): "
+            "check the network, or point --root at a folder that holds it"
+        )
+    if isinstance(error, EOFError) and "reading a line" in str(error):
+        return f"the loader of {name} asks before it downloads: run the command once in a terminal"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
+        return (
+            f"cannot keep {name} under {root} ({summary(error)}): "
+            "point --root at a writable folder, as the loader stores a processed copy there"
+        )
+    return (
+        f"cannot read {name} under {root} ({summary(error)}): its files may be incomplete, "
+        "so move its folder away to download it again"
+    )
+
+
+def _is_network_fault(error: BaseException | None) -> bool:
+    """Look down the chain, since fsspec reports any failed request as a missing file."""
+    faults = (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError)
+    while error is not None:
+        if isinstance(error, faults) or re.search(r"https?://", str(error).partition("\n")[0]):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

@@ -1,0 +1,1 @@
+"""Training: runs, the batches that feed them, processes and checkpoints."""

@@ -1,0 +1,162 @@
+"""All runs of one command, with the progress bar, checkpoints and Ctrl-C."""
+
+from __future__ import annotations
+
+import signal
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from nasc_kernels.train.config.build import model_arguments
+from nasc_kernels.train.config.settings import Settings, flag_of
+from nasc_kernels.train.data.problem import Problem
+from nasc_kernels.train.errors import InputError
+from nasc_kernels.train.loop import checkpoint
+from nasc_kernels.train.loop.feeds import Feed
+from nasc_kernels.train.loop.ranks import Ranks
+from nasc_kernels.train.loop.run import Run
+
+SAVE_EVERY = 60.0  # seconds
+_MAY_CHANGE = ("runs", "epochs", "patience")  # on resuming
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training stopped at a signal, at the end of an epoch. The message says where it stands."""
+
+
+@dataclass
+class Experiment:
+    dataset: str
+    settings: Settings
+    problem: Problem
+    feed: Feed
+    ranks: Ranks
+    checkpoint_path: Path | None = None
+    quiet: bool = False
+    results: list[dict[str, Any]] = field(default_factory=list)
+
+    def train(self, stored: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Do the runs, going on from the checkpoint `stored` if given, and summarise them."""
+        if stored is not None:
+            self._check_same(stored)
+            self.results = stored["runs"]
+        total = self.settings.runs or self.problem.num_splits
+        with _stop_requests() as stop:
+            for index in range(len(self.results), total):
+                run = Run(self.settings, self.problem, self.feed, self.ranks, index)
+                if stored is not None and stored["progress"] is not None:
+                    run.resume(stored["progress"], stored["state_dict"])
+                stored = None
+                self._complete(run, total, stop)
+        summary: dict[str, Any] = {"runs": self.results[:total]}
+        for part in ("test", "val"):
+            scores = [result[part] for result in summary["runs"]]
+            mean = statistics.fmean(scores)
+            spread = statistics.fmean((score - mean) ** 2 for score in scores) ** 0.5
+            summary |= {f"{part}_mean": mean, f"{part}_std": spread}
+        return summary
+
+    def _complete(self, run: Run, total: int, stop: threading.Event) -> None:
+        silent = self.quiet or not self.ranks.is_first
+        name, saved_at = f"run {run.index + 1}/{total}", time.monotonic()
+        with tqdm(
+            desc=name,
+            initial=run.epoch,
+            total=self.settings.epochs,
+            unit="epoch",
+            leave=False,
+            disable=silent,
+            mininterval=0.1 if sys.stderr.isatty() else 10,  # Spare a log file.
+        ) as bar:
+            while not run.is_over:
+                run.advance()
+                bar.set_postfix_str(f"best val {run.best_score:.4g}", refresh=False)
+                bar.update()
+                states = self.ranks.gather((stop.is_set(), time.monotonic() - saved_at))
+                stopping = any(state[0] for state in states)
+                if stopping or states[0][1] >= SAVE_EVERY:
+                    self._save(run, unfinished=True)
+                    saved_at = time.monotonic()
+                if stopping:
+                    advice = "no --checkpoint was given, so nothing is kept"
+                    if self.checkpoint_path is not None:
+                        advice = f"add --resume to go on from {self.checkpoint_path}"
+                    raise Interrupted(f"stopped in {name} after epoch {run.epoch}; {advice}")
+        result = run.finish()
+        self.results.append(result)
+        self._save(run, unfinished=False)
+        if not silent:
+            note = ", then the loss diverged" if run.diverged else ""
+            print(
+                f"{name}: val {result['val']:.4g}, test {result['test']:.4g} "
+                f"at epoch {run.best_epoch} of {run.epoch}{note}",
+                flush=True,
+            )
+
+    def _arguments(self) -> dict[str, Any]:
+        problem = self.problem
+        return model_arguments(self.settings, problem.in_channels, problem.task.out_channels)
+
+    def _save(self, run: Run, unfinished: bool) -> None:
+        if self.checkpoint_path is None:
+            return
+        with self.ranks.together():
+            if self.ranks.is_first:
+                contents = {
+                    "dataset": self.dataset,
+                    "settings": self.settings.as_dict(),
+                    "model": self.settings.model,
+                    "arguments": self._arguments(),
+                    "state_dict": run.best_weights,
+                    "runs": self.results,
+                    "progress": run.progress() if unfinished else None,
+                }
+                checkpoint.save(self.checkpoint_path, contents)
+
+    def _check_same(self, stored: dict[str, Any]) -> None:
+        before = {"dataset": stored["dataset"], **stored["settings"]}
+        now = {"dataset": self.dataset, **self.settings.as_dict()}
+        for name, value in before.items():
+            if name not in _MAY_CHANGE and value != now.get(name):
+                raise InputError(
+                    f"{self.checkpoint_path} was trained with {flag_of(name)} {value}, not "
+                    f"{now.get(name)}: repeat the first command with --resume"
+                )
+        if stored["arguments"] != self._arguments():
+            raise InputError(
+                f"{self.checkpoint_path} was trained on data with other features or classes: "
+                "restore that data, or start afresh with another --checkpoint"
+            )
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Turn a first SIGINT or SIGTERM into a request to stop. A second one acts at once."""
+    stop = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield stop
+        return
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def request(*_: Any) -> None:
+        stop.set()
+        restore()
+
+    for number in previous:
+        signal.signal(number, request)
+    try:
+        yield stop
+    finally:
+        restore()

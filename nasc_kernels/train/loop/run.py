@@ -1,0 +1,156 @@
+"""One training run on one split: epochs, early stopping, and the test at the best epoch."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nasc_kernels.train.config.build import CLASSES, model_arguments
+from nasc_kernels.train.config.settings import Settings
+from nasc_kernels.train.data.problem import Problem
+from nasc_kernels.train.errors import InputError
+from nasc_kernels.train.loop.feeds import Feed
+from nasc_kernels.train.loop.ranks import Ranks
+
+_FLUSH_EVERY = 25  # steps
+_PROGRESS = ("epoch", "best_epoch", "best_loss", "best_score", "seconds")
+
+
+class Run:
+    """Run number `index` of an experiment.
+
+    All randomness of an epoch follows from the seed, the run and the epoch, so a run that is
+    resumed between epochs goes on exactly as it would have.
+    """
+
+    def __init__(
+        self, settings: Settings, problem: Problem, feed: Feed, ranks: Ranks, index: int
+    ) -> None:
+        self.settings, self.task, self.feed, self.ranks = settings, problem.task, feed, ranks
+        self.index, self.split = index, index % problem.num_splits
+        self.epoch, self.best_epoch, self.seconds = 0, 0, 0.0
+        self.best_loss = self.best_score = math.nan
+        self.best_weights: dict[str, Tensor] = {}
+        self.diverged = False
+        self._reseed()
+        arguments = model_arguments(settings, problem.in_channels, self.task.out_channels)
+        if feed.gcn_norm:
+            arguments["normalize"] = False
+        self.model = CLASSES[settings.model](**arguments).to(ranks.device)
+        self.optimizer = torch.optim.Adam(
+            self.model.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
+        )
+        self._wrapped = ranks.wrap(self.model)
+        self._items = feed.items(self.split)
+
+    @property
+    def is_over(self) -> bool:
+        stale = 0 < self.settings.patience <= self.epoch - self.best_epoch
+        return stale or self.diverged or self.epoch >= self.settings.epochs
+
+    def advance(self) -> None:
+        """Train for an epoch, validate, and keep the weights if they are the best so far."""
+        start = time.perf_counter()
+        self.epoch += 1
+        order = self._reseed()
+        self.model.train()
+        for items, counts in self.ranks.deal(self._items, self.settings.batch_size, order):
+            self.optimizer.zero_grad()
+            self.backward(items, counts)
+            self.optimizer.step()
+            _flush_subnormals(self.optimizer)
+        self.ranks.align_buffers(self.model)
+        self._judge(*self._evaluate("val"))
+        self.seconds += time.perf_counter() - start
+
+    def backward(self, items: Tensor, counts: bool = True) -> None:
+        """Add the gradient of the mean loss over all processes' batches, whatever their sizes."""
+        try:
+            logits, y = self.feed.forward(self._wrapped, items, self.split)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise InputError("batch norm needs 2 nodes a batch: raise --batch-size") from error
+        loss = self.task.loss_sum(logits, y) * counts / self.ranks.mean(y.size(0) * counts)
+        loss.backward()
+
+    def finish(self) -> dict[str, Any]:
+        """Go back to the best epoch and test it. Nothing else reads the test split."""
+        self.model.load_state_dict(self.best_weights)
+        return {
+            "run": self.index,
+            "split": self.split,
+            "epochs": self.epoch,
+            "best_epoch": self.best_epoch,
+            "diverged": self.diverged,
+            "val": self.best_score,
+            "test": self._evaluate("test")[1],
+            "seconds": self.seconds,
+        }
+
+    def progress(self) -> dict[str, Any]:
+        """What `resume` needs besides the best weights."""
+        state = {name: getattr(self, name) for name in _PROGRESS}
+        return {**state, "weights": self._weights(), "optimizer": self.optimizer.state_dict()}
+
+    def resume(self, progress: dict[str, Any], best_weights: dict[str, Tensor]) -> None:
+        for name in _PROGRESS:
+            setattr(self, name, progress[name])
+        self.model.load_state_dict(progress["weights"])
+        self.optimizer.load_state_dict(progress["optimizer"])
+        self.best_weights = best_weights
+
+    def _reseed(self) -> torch.Generator:
+        """Seed this process's dropout and sampling; return a generator that all processes share."""
+        sequence = np.random.SeedSequence([self.settings.seed, self.index, self.epoch])
+        shared, *_, own = sequence.generate_state(self.ranks.rank + 2).tolist()
+        torch.default_generator.manual_seed(own)  # `torch.manual_seed` takes a millisecond.
+        if self.ranks.device.type == "cuda":
+            torch.cuda.manual_seed(own)
+        return torch.Generator().manual_seed(shared)
+
+    @torch.no_grad()
+    def _evaluate(self, part: str) -> tuple[float, float]:
+        logits, y = self.feed.predict(self.model.eval(), part, self.split)
+        loss = self.task.loss_sum(logits, y).item() / y.size(0)
+        score = self.task.score(logits, y) if math.isfinite(loss) else math.nan
+        # Unlike hardware may round differently, and all processes must stop at the same epoch.
+        return self.ranks.gather((loss, score))[0]
+
+    def _judge(self, loss: float, score: float) -> None:
+        if not math.isfinite(loss):
+            if not self.best_epoch:
+                raise InputError(
+                    f"the loss is {loss} after the first epoch: lower --lr, or scale the features"
+                )
+            self.diverged = True
+            return
+        by_loss = self.settings.select == "loss"
+        better = loss < self.best_loss if by_loss else self.task.is_better(score, self.best_score)
+        if better or not self.best_epoch:
+            self.best_epoch, self.best_loss, self.best_score = self.epoch, loss, score
+            self.best_weights = self._weights()
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
+
+
+@torch.no_grad()
+def _flush_subnormals(optimizer: torch.optim.Adam) -> None:
+    """Zero what weight decay is driving toward the subnormal range, where a CPU crawls.
+
+    `torch.set_flush_denormal` would reach only the calling thread, and outlast the run. The limits
+    leave room for the squares that Adam takes, and for the steps until the next flush.
+    """
+    for weight, state in optimizer.state.items():
+        if not weight.is_cpu or state["step"] % _FLUSH_EVERY:
+            return
+        vanishing = weight.abs() < 1e-10
+        weight.masked_fill_(vanishing, 0)
+        state["exp_avg"].masked_fill_(vanishing | (state["exp_avg"].abs() < 1e-20), 0)
+        state["exp_avg_sq"].masked_fill_(state["exp_avg_sq"] < 1e-30, 0)
