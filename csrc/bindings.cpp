@@ -122,20 +122,11 @@ void def(py::module_& module, const char* name, bool (*same)(const A*, const B*,
 
 }  // namespace
 
-#define NASC_BIND(narrow, wide)                                                         \
-  module.attr("INSTRUCTION_SET") = #wide;                                               \
-  module.attr("VECTOR_BYTES") = narrow::vector_bytes();                                 \
-  def(module, "propagate", narrow::propagate, wide::propagate);                         \
-  def(module, "propagate_mix", narrow::propagate_mix, wide::propagate_mix);             \
-  def(module, "edge_dot", narrow::edge_dot, wide::edge_dot);                            \
-  def(module, "epilogue", narrow::epilogue, wide::epilogue);                            \
-  def(module, "epilogue_backward", narrow::epilogue_backward, wide::epilogue_backward); \
-  def(module, "gate_backward", narrow::gate_backward, wide::gate_backward);             \
-  def(module, "product", narrow::product, wide::product);                               \
-  def(module, "layer", narrow::layer, wide::layer);                                     \
-  def(module, "layer_backward", narrow::layer_backward, wide::layer_backward);          \
-  def(module, "attention", narrow::attention, wide::attention);                         \
-  def(module, "attention_backward", narrow::attention_backward, wide::attention_backward)
+#define NASC_BIND_KERNEL(name, Args, narrow, wide) def(module, #name, narrow::name, wide::name);
+#define NASC_BIND(narrow, wide)                \
+  NASC_KERNELS(NASC_BIND_KERNEL, narrow, wide) \
+  module.attr("INSTRUCTION_SET") = #wide;      \
+  module.attr("VECTOR_BYTES") = narrow::vector_bytes()
 
 PYBIND11_MODULE(_C, module) {
   module.attr("INTERFACE") = NASC_INTERFACE;
@@ -147,9 +138,19 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_dtypes", [](py::handle f64, py::handle bf16, py::handle f16) {
     float64 = f64.ptr(), bfloat16 = bf16.ptr(), float16 = f16.ptr();
   });
-  def(module, "build_csr", build_csr);
+  module.def("survey", [](int threads, const py::args& fields) {
+    const SurveyArgs args = from_tuple<SurveyArgs>(fields);
+    Survey found;
+    {
+      py::gil_scoped_release release;
+      found = survey(args, threads);
+    }
+    const auto pair = [](auto* sides) { return py::make_tuple(sides[0], sides[1]); };
+    return py::make_tuple(pair(found.lowest), pair(found.highest), found.loops,
+                          pair(found.is_sorted));
+  });
+  def(module, "sort_edges", sort_edges);
   def(module, "edge_values", edge_values);
-  def(module, "degree_scale", degree_scale);
   def(module, "same_bytes", same_bytes);
   def(module, "same_indices", same_indices);
   module.attr("PRODUCT_IS_FASTER") = false;

@@ -12,12 +12,50 @@ constexpr Index kParallelFrom = 1 << 15;
 constexpr Index kBlock = 1 << 12;
 
 template <class T>
+Survey survey_as(const SurveyArgs& a, int threads) {
+  Survey found{{0, 0}, {-1, -1}, 0, {true, true}};
+  const Index edges = a.edges;
+  for (int side = 0; side < 2 && edges; ++side) {
+    const T* given = reinterpret_cast<const T*>(a.given) + side * edges;
+    std::int32_t* copy = a.copy + side * edges;
+    T lowest = given[0], highest = given[0];
+#pragma omp parallel for reduction(min : lowest) reduction(max : highest) \
+    num_threads(threads) if (edges > kParallelFrom)
+    for (Index e = 0; e < edges; ++e) {
+      const T index = given[e];
+      lowest = std::min(lowest, index), highest = std::max(highest, index);
+      copy[e] = static_cast<std::int32_t>(index);
+    }
+    found.lowest[side] = lowest, found.highest[side] = highest;
+    found.is_sorted[side] = std::is_sorted(copy, copy + edges);
+  }
+  const std::int32_t* copy = a.copy;
+  Index loops = 0;
+#pragma omp parallel for reduction(+ : loops) num_threads(threads) if (edges > 4 * kParallelFrom)
+  for (Index e = 0; e < edges; ++e) loops += copy[e] == copy[edges + e];
+  found.loops = loops;
+  return found;
+}
+
+template <class T>
 void edge_values_as(const EdgeValuesArgs& a, int threads) {
-  const T* weight = static_cast<const T*>(a.weight.data);
-  const T* row_scale = static_cast<const T*>(a.row_scale.data);
-  const T* col_scale = static_cast<const T*>(a.col_scale.data);
-  T* out = static_cast<T*>(a.out.data);
   const Csr csr = a.csr;
+  const Index* counted = a.target_rowptr ? a.target_rowptr : csr.rowptr;
+  const T* root = static_cast<const T*>(a.root.data);
+  const bool scaled = a.sym || a.mean;
+  std::vector<T> of_target(scaled ? a.targets : 0), of_source(a.sym ? a.sources : 0, T(a.lone));
+#pragma omp parallel for num_threads(threads) if (a.targets > kParallelFrom)
+  for (Index node = 0; node < Index(of_target.size()); ++node) {
+    const T count = counted[node + 1] - counted[node];
+    const T own = !a.sym ? 1 : root ? root[node] : count ? 1 / std::sqrt(count) : 0;
+    of_target[node] = !a.mean ? own : count ? own * (1 / count) : 0;
+    if (a.sym && node < a.sources) of_source[node] = own;
+  }
+  const T* row_scale = scaled ? of_target.data() : nullptr;
+  const T* col_scale = a.sym ? of_source.data() : nullptr;
+  if (a.target_rowptr) std::swap(row_scale, col_scale);
+  const T* weight = static_cast<const T*>(a.weight.data);
+  T* out = static_cast<T*>(a.out.data);
 #pragma omp parallel for schedule(dynamic, 512) num_threads(threads) if (a.out.size > kParallelFrom)
   for (Index row = 0; row < csr.rows; ++row) {
     const T of_row = row_scale ? row_scale[row] : T(1);
@@ -26,15 +64,6 @@ void edge_values_as(const EdgeValuesArgs& a, int threads) {
       const T scale = col_scale ? of_row * col_scale[csr.col[e]] : of_row;
       out[e] = weight ? weight[csr.ids[e]] * scale : scale;
     }
-  }
-}
-
-template <class T>
-void degree_scale_as(const DegreeScaleArgs& a, int threads) {
-#pragma omp parallel for num_threads(threads) if (a.csr.rows > kParallelFrom)
-  for (Index row = 0; row < a.csr.rows; ++row) {
-    const T degree = a.csr.rowptr[row + 1] - a.csr.rowptr[row];
-    static_cast<T*>(a.out.data)[row] = degree ? 1 / (a.root ? std::sqrt(degree) : degree) : 0;
   }
 }
 
@@ -50,8 +79,13 @@ bool no_block_differs(Index count, int threads, Differs differs) {
 
 }  // namespace
 
-void build_csr(const BuildCsrArgs& args, int threads) {
-  const BuildCsrArgs a = args;
+Survey survey(const SurveyArgs& a, int threads) {
+  return a.is_int64 ? survey_as<Index>(a, threads) : survey_as<std::int32_t>(a, threads);
+}
+
+void sort_edges(const SortArgs& args, int threads) {
+  const SortArgs a = args;
+  const std::int32_t *row_of = a.ends + a.side * a.edges, *col_of = a.ends + (1 - a.side) * a.edges;
   // Each share of the edges has its own counts, so there are only as many as the edges pay for.
   const Index affordable = a.edges < kParallelFrom ? 1 : a.edges / std::max<Index>(a.rows, 1);
   const Index shares = std::clamp<Index>(affordable, 1, threads);
@@ -61,7 +95,7 @@ void build_csr(const BuildCsrArgs& args, int threads) {
     for (Index share = 0; share < shares; ++share) {
       Index* of_share = counts.data() + share * a.rows;
       for (Index e = a.edges * share / shares, end = a.edges * (share + 1) / shares; e < end; ++e) {
-        if (!(a.drop_loops && a.row[e] == a.col[e])) visit(e, of_share[a.row[e]]);
+        if (!(a.drop_loops && row_of[e] == col_of[e])) visit(e, of_share[row_of[e]]);
       }
     }
   };
@@ -78,13 +112,13 @@ void build_csr(const BuildCsrArgs& args, int threads) {
     }
     if (row < a.added_loops) {
       if (a.ids) a.ids[slot] = a.edges + row;
-      a.out_col[slot++] = static_cast<std::int32_t>(row);
+      a.col[slot++] = static_cast<std::int32_t>(row);
     }
   }
   a.rowptr[a.rows] = slot;
-  for_each_edge([a](Index e, Index& next) {
+  for_each_edge([a, col_of](Index e, Index& next) {
     const Index at = next++;
-    a.out_col[at] = a.col[e];
+    a.col[at] = col_of[e];
     if (a.ids) a.ids[at] = e;
   });
 }
@@ -92,11 +126,6 @@ void build_csr(const BuildCsrArgs& args, int threads) {
 void edge_values(const EdgeValuesArgs& a, int threads) {
   a.out.dtype == Dtype::f64 ? edge_values_as<double>(a, threads)
                             : edge_values_as<float>(a, threads);
-}
-
-void degree_scale(const DegreeScaleArgs& a, int threads) {
-  a.out.dtype == Dtype::f64 ? degree_scale_as<double>(a, threads)
-                            : degree_scale_as<float>(a, threads);
 }
 
 bool same_bytes(const char* a, const char* b, Index bytes, int threads) {

@@ -85,7 +85,7 @@ struct GateBackwardArgs {
   Index width;
   Array grad_h;
   Mix mix;
-  Array gate, to_h, to_x, third;
+  Array gate, to_h, to_x, to_gate;
 };
 
 struct Matrix {
@@ -148,20 +148,25 @@ struct AttentionBackwardArgs {
   Array sums;
 };
 
-#define NASC_DECLARE_KERNELS(isa)                                     \
-  namespace isa {                                                     \
-  int vector_bytes();                                                 \
-  void propagate(const PropagateArgs&, int threads);                  \
-  void propagate_mix(const PropagateMixArgs&, int threads);           \
-  void edge_dot(const EdgeDotArgs&, int threads);                     \
-  void epilogue(const EpilogueArgs&, int threads);                    \
-  void epilogue_backward(const EpilogueBackwardArgs&, int threads);   \
-  void gate_backward(const GateBackwardArgs&, int threads);           \
-  void product(const ProductArgs&, int threads);                      \
-  void layer(const LayerArgs&, int threads);                          \
-  void layer_backward(const LayerBackwardArgs&, int threads);         \
-  void attention(const AttentionArgs&, int threads);                  \
-  void attention_backward(const AttentionBackwardArgs&, int threads); \
+// The one list of kernels, which bindings.cpp reads too.
+#define NASC_KERNELS(X, ...)                              \
+  X(propagate, PropagateArgs, __VA_ARGS__)                \
+  X(propagate_mix, PropagateMixArgs, __VA_ARGS__)         \
+  X(edge_dot, EdgeDotArgs, __VA_ARGS__)                   \
+  X(epilogue, EpilogueArgs, __VA_ARGS__)                  \
+  X(epilogue_backward, EpilogueBackwardArgs, __VA_ARGS__) \
+  X(gate_backward, GateBackwardArgs, __VA_ARGS__)         \
+  X(product, ProductArgs, __VA_ARGS__)                    \
+  X(layer, LayerArgs, __VA_ARGS__)                        \
+  X(layer_backward, LayerBackwardArgs, __VA_ARGS__)       \
+  X(attention, AttentionArgs, __VA_ARGS__)                \
+  X(attention_backward, AttentionBackwardArgs, __VA_ARGS__)
+
+#define NASC_DECLARE_KERNEL(name, Args, isa) void name(const Args&, int threads);
+#define NASC_DECLARE_KERNELS(isa)        \
+  namespace isa {                        \
+  int vector_bytes();                    \
+  NASC_KERNELS(NASC_DECLARE_KERNEL, isa) \
   }
 
 NASC_DECLARE_KERNELS(baseline)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from torch_geometric.typing import SparseTensor
 
 import nasc_kernels as nk
+from nasc_kernels.backends.interface import Sorting
 
 HAS_GPU = torch.cuda.is_available()
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no Triton")
@@ -48,6 +49,16 @@ def running(backend, split_hubs=True):
             yield record
     if backend != "reference":
         assert record.fused > 0 and record.fallbacks == []
+
+
+@contextmanager
+def fresh_buffers_hold_nan():
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 @contextmanager
@@ -106,6 +117,12 @@ def small_graph(nodes=12, edges=50, device="cpu"):
     return torch.cat([index, index[:, :1], torch.tensor([[2], [2]])], dim=1).to(device)
 
 
+def sorted_edges(backend, row, col, rows, cols, drop_loops=False, added_loops=0, weighting=None):
+    """A back end's `Form` of these edges, with ids."""
+    survey = backend.survey(torch.stack([row, col]), (rows, cols))
+    return backend.build(Sorting(survey, 0, rows, cols, drop_loops, added_loops, True), weighting)
+
+
 def leaves_of(value):
     if isinstance(value, torch.Tensor):
         return [value] if value.is_floating_point() else []
@@ -120,10 +137,10 @@ def results(function, tensors, dtype=None, device="cpu", create_graph=False):
     """A function's outputs, then its gradients for a fixed upstream gradient, in fp64."""
     inputs = [t.detach().to(device, dtype or t.dtype).requires_grad_() for t in tensors]
     torch.manual_seed(1)
-    return _with_gradients(leaves_of(function(*inputs)), inputs, create_graph)
+    return with_gradients(leaves_of(function(*inputs)), inputs, create_graph)
 
 
-def _with_gradients(outputs, inputs, create_graph=False):
+def with_gradients(outputs, inputs, create_graph=False):
     generator = torch.Generator().manual_seed(2)
     # Exact in every dtype.
     upstream = [(torch.randn(t.shape, generator=generator) * 8).round().to(t) / 8 for t in outputs]
@@ -182,7 +199,7 @@ def layer_results(layer, args, keywords=None, dtype=torch.float32, device="cpu")
     layer, args = copy.deepcopy(layer).to(device, dtype), converted(args, dtype, device)
     outputs = leaves_of(layer(*args, **(keywords or {})))
     inputs = [t for t in (*leaves_of(args), *layer.parameters()) if t.requires_grad]
-    return _with_gradients(outputs, inputs)
+    return with_gradients(outputs, inputs)
 
 
 def assert_layers_agree(backend, fused, stock, *args, fused_args=None, **keywords):

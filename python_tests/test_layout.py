@@ -1,9 +1,17 @@
-"""Imports point down the list of folders only."""
+"""The package's layers: who may import what, and who may know what."""
 
 import ast
+import inspect
 from pathlib import Path
 
+import pytest
+import torch
+
 import nasc_kernels
+from nasc_kernels import backends
+from nasc_kernels.backends import no_shortcuts
+from nasc_kernels.backends.interface import Backend
+from python_tests.support import BACKENDS
 
 ROOT = Path(nasc_kernels.__file__).parent
 TOP_DOWN = [
@@ -25,3 +33,53 @@ def test_imports_are_absolute_and_point_down():
                 if parts[0] == "nasc_kernels":
                     target = parts[1] if parts[1:] and parts[1] in TOP_DOWN else "__init__"
                     assert TOP_DOWN.index(target) >= rank, f"{path} imports {'.'.join(parts)}"
+
+
+def private_reads(tree):
+    """Names with one leading underscore that are read from other objects, or imported."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
+            names = [node.attr]
+        elif isinstance(node, ast.ImportFrom):
+            names = [*node.module.split("."), *(alias.name for alias in node.names)]
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            names = [str(getattr(node.args[1], "value", ""))]
+        else:
+            continue
+        yield from (name for name in names if name[:1] == "_" and name[:2] != "__")
+
+
+def private_definitions(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            yield getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+def test_only_compat_reads_private_names_of_other_packages():
+    others = {path: tree for path, tree in SOURCES.items() if path != Path("runtime/compat.py")}
+    own = {name for tree in others.values() for name in private_definitions(tree)}
+    own |= {"_replace", "_asdict", "_make", "_fields"}  # NamedTuple's public methods.
+    assert {
+        (str(p), n) for p, t in others.items() for n in private_reads(t) if n not in own
+    } == set()
+
+
+def test_only_its_folder_reads_a_graphs_private_fields():
+    fields = set(vars(nasc_kernels.Graph(torch.tensor([[0], [0]]))))
+    for path, tree in SOURCES.items():
+        assert path.parts[0] == "graph" or not fields & set(private_reads(tree)), path
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_a_back_end_has_the_interfaces_signatures(name):
+    backend = backends.load(name)
+    assert (name != "reference") == backend.HAS_KERNELS
+    for key, declared in vars(Backend).items():
+        if inspect.isfunction(declared) and key[0] != "_":
+            found = getattr(backend, key)
+            if found.__module__ == no_shortcuts.__name__ and not key.endswith("_pays"):
+                continue
+            parameters = list(inspect.signature(declared).parameters.values())[1:]
+            assert list(inspect.signature(found).parameters.values()) == parameters, key

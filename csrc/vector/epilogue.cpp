@@ -23,7 +23,7 @@ void epilogue_backward(const EpilogueBackwardArgs& a, int threads) {
 }
 
 void gate_backward(const GateBackwardArgs& a, int threads) {
-  dispatch<GateBackward>(a, a.grad_skip, threads, a.gate.data ? a.third : Array{});
+  dispatch<GateBackward>(a, a.grad_skip, threads, a.gate.data ? a.to_gate : Array{});
 }
 
 }  // namespace nasc::NASC_ISA

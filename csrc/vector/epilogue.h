@@ -152,7 +152,7 @@ class GateBackward {
         grad_h_(a.grad_h, layout_),
         to_h_(a.to_h, layout_),
         to_x_(a.to_x, layout_),
-        to_logits_(a.gate.data ? Array{} : a.third, layout_),
+        to_logits_(a.gate.data ? Array{} : a.to_gate, layout_),
         mix_(a.mix, layout_, !a.gate.data) {}
 
   NASC_INLINE void row(Index row, T* sums) const {

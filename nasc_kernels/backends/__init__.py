@@ -8,11 +8,19 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
+from torch import Tensor
 
 from nasc_kernels.backends.interface import Backend
+
+if TYPE_CHECKING:
+    from nasc_kernels.backends import cpu, reference, triton
+
+    _CPU: Backend = cpu
+    _REFERENCE: Backend = reference
+    _TRITON: Backend = triton
 
 NAMES = ("cpu", "triton", "reference")
 AUTO = "auto"
@@ -55,6 +63,8 @@ def chosen() -> str:
 @functools.cache
 def load(name: str) -> Backend:
     """Import a back end, or raise an ImportError that says how to get it."""
+    if name not in NAMES:
+        raise ValueError(f"backend must be one of {NAMES}, got {name!r}")
     try:
         return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
     except ImportError as error:
@@ -83,6 +93,20 @@ def select(name: str, device_type: str, dtype: torch.dtype) -> Backend:
                 "to interpret its kernels, set TRITON_INTERPRET=1 before Python starts"
             )
     return backend
+
+
+def for_indices(indices: Tensor) -> Backend:
+    """The back end that surveys, sorts or compares a tensor. Unlike `select`, it refuses none."""
+    device_type = "cpu" if indices.is_cpu else indices.device.type
+    try:
+        return select(chosen(), device_type, torch.float32)
+    except ValueError:  # A sampler on the CPU may feed the chosen back end on a GPU.
+        return select(AUTO, device_type, torch.float32)
+
+
+def plain() -> Backend:
+    """The reference back end, which torch can differentiate and transform."""
+    return load("reference")
 
 
 @functools.cache

@@ -9,8 +9,9 @@ return; it may share memory with the input that its description names.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -29,6 +30,30 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+class Survey(NamedTuple):
+    """What one pass over a `[2, E]` tensor of edges finds. Each pair has an item for each row."""
+
+    edges: Tensor  # A contiguous int32 copy, which means nothing if an index is out of range.
+    lowest: tuple[int, int]  # 0 without edges.
+    highest: tuple[int, int]  # -1 without edges.
+    num_loops: int
+    is_sorted: tuple[bool, bool]
+
+
+class Schedule(NamedTuple):
+    """How a GPU shares out a pattern's rows; `triton/schedule.py` describes it."""
+
+    items: Tensor  # int64 (start, length, row, slot): ranges of entries.
+    hubs: Tensor  # The same fields: ranges of slots.
+    max_items: int
+    max_hubs: int
+    max_slots: int
+
+    def scratch(self, *shape: int) -> Tensor:
+        """An fp32 buffer with `shape` elements a slot."""
+        return self.items.new_empty((self.max_slots, *shape), dtype=torch.float32)
+
+
 @dataclass(frozen=True, eq=False)
 class Csr:
     """A sparse pattern by rows, with every index in range.
@@ -40,7 +65,7 @@ class Csr:
             the self-loop added to node i has id E + i. Removed loops leave their ids unused.
         num_cols: The number of columns.
         num_ids: E plus the number of added loops.
-        plans: Where a back end may keep its work schedule for this pattern.
+        schedule: None until a back end that needs one has built on this pattern.
     """
 
     rowptr: Tensor
@@ -48,24 +73,65 @@ class Csr:
     ids: Tensor | None
     num_cols: int
     num_ids: int
-    plans: dict[Any, Any] = field(default_factory=dict, repr=False)
+    schedule: Schedule | None = None
 
     @property
     def num_rows(self) -> int:
         return self.rowptr.numel() - 1
 
 
-class Edges(NamedTuple):
-    """Checked edges, and what to do about loops on the way to a `Csr`."""
+class Sorting(NamedTuple):
+    """Asks for checked edges as a `Csr`: a stable sort by row, where an added loop ends its row."""
 
-    row: Tensor  # int32 [E]
-    col: Tensor  # int32 [E]
+    survey: Survey
+    side: int  # The row of `survey.edges` that gives the pattern's rows.
     num_rows: int
     num_cols: int
-    drop_loops: bool
-    added_loops: int  # Nodes 0 to added_loops - 1 each get one.
-    is_sorted: bool  # Whether `row` is known to be ascending.
-    num_loops: int | None  # Loops among the E edges, where counting them would synchronise.
+    drop_loops: bool = False
+    added_loops: int = 0  # Nodes 0 to added_loops - 1 each get one.
+    with_ids: bool = False
+    known: Csr | None = None  # An earlier answer, perhaps without ids or a schedule.
+
+    @property
+    def num_ids(self) -> int:
+        return self.survey.edges.size(1) + self.added_loops
+
+    @property
+    def num_entries(self) -> int:
+        return self.num_ids - self.drop_loops * self.survey.num_loops
+
+    def answer(self, sort: Callable[[Sorting], Csr]) -> Csr:
+        """The known pattern where it suffices. Its tensors stay, since kernels may hold them."""
+        if self.known is None:
+            return sort(self)
+        if self.with_ids and self.known.ids is None:
+            return replace(self.known, ids=sort(self).ids)
+        return self.known
+
+
+class Weighting(NamedTuple):
+    """Asks for each entry's value, `weight[id] * (t[target] * s[source])`.
+
+    Let n be the targets' numbers of entries, and r be `root`, or without it n^-1/2. Then t is r
+    under `sym` times 1 / n under `mean`, and s is r under `sym`. Powers of n = 0 count as 0.
+    """
+
+    dtype: torch.dtype  # wide
+    weight: Tensor | None = None  # wide [ids]
+    sym: bool = False
+    mean: bool = False
+    root: Tensor | None = None  # wide [targets]
+    lone: float = 0.0  # r of a source that is no target.
+    target_rowptr: Tensor | None = (
+        None  # Gives n if the rows are sources; None if they are targets.
+    )
+
+
+class Form(NamedTuple):
+    """A sparse matrix as kernels read it."""
+
+    csr: Csr
+    values: Tensor | None  # wide [entries], or None for ones.
 
 
 class Dropout(NamedTuple):
@@ -85,13 +151,13 @@ class Dropout(NamedTuple):
 
 
 class Mix(NamedTuple):
-    """The skip term `a x + b h`: constants, or a = sigmoid(logits) and b = sigmoid(-logits)."""
+    """The skip term `x_share x + h_share h`. With logits the shares are sigmoid(±logits)."""
 
     x: Tensor  # features [N, C]
     h: Tensor | None = None  # features [N, C]; None leaves its term out.
     logits: Tensor | None = None  # wide [N] for a gate a node, or features [N, C].
-    a: float = 1.0
-    b: float = 0.0
+    x_share: float = 1.0
+    h_share: float = 0.0
 
 
 class Layer(NamedTuple):
@@ -137,25 +203,29 @@ class AttentionGrads(NamedTuple):
     edge_proj: Tensor | None
 
 
-class Backend(Protocol):
-    """A back end is a package with these functions.
+class Backend(Hashable, Protocol):
+    """A back end is a package with these names.
 
-    The CPU's has more: `same_contents` and `product` stand in for torch's, and `layer` and
-    `layer_backward` for several of these in a row. `product_pays` and `layer_pays` say when.
+    `product` stands in for torch's, and `layer` and `layer_backward` for several kernels in a row.
+    A back end without those takes them from `no_shortcuts.py`, whose `*_pays` tests answer False.
     """
 
-    NAME: str
+    HAS_KERNELS: bool  # False if it is plain PyTorch.
 
-    def build_csr(self, edges: Edges, with_ids: bool) -> Csr:
-        """Sort edges by row, stably. It may give ids that were not asked for."""
+    def status(self) -> str:
+        """A few words for `python -m nasc_kernels`."""
 
-    def edge_values(
-        self, csr: Csr, weight: Tensor | None, row_scale: Tensor | None, col_scale: Tensor | None
-    ) -> Tensor:
-        """`weight[id] * row_scale[row] * col_scale[col]` by entry; all wide, at least one given."""
+    def survey(self, edge_index: Tensor, sizes: tuple[int, int] | None) -> Survey:
+        """Read unchecked int32 or int64 edges of any strides. This is the only wait for a device.
 
-    def degree_scale(self, csr: Csr, root: bool, dtype: torch.dtype) -> Tensor:
-        """One over each row's number of entries, or over its root, as wide `[rows]`; 0 for none."""
+        `sizes` are the numbers of nodes that the two rows should keep to, if they are known.
+        """
+
+    def build(self, sorting: Sorting, weighting: Weighting | None) -> Form:
+        """The pattern, with this back end's schedule, and its values if they are asked for."""
+
+    def same_contents(self, tensor: Tensor, copy: Tensor) -> bool:
+        """Whether a tensor equals a contiguous copy of its shape, perhaps narrowed to int32."""
 
     def propagate(
         self,
@@ -182,14 +252,14 @@ class Backend(Protocol):
         x: Tensor,
         x_dst: Tensor,
         gate: Tensor | None,
-        a: float,
-        b: float,
+        x_share: float,
+        h_share: float,
         with_skip: bool,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """`h = A x`, the skip term of `x_dst` and h if asked for, and the gate's logits.
 
         `gate` is wide `[2 C]`, giving wide logits `[x_dst, h] . gate` of shape `[rows]`; without
-        it the mix is the constants a and b. h and the skip term have `x`'s dtype.
+        it the mix has the constant shares. h and the skip term have `x`'s dtype.
         """
 
     def edge_dot(self, csr: Csr, by_row: Tensor, by_col: Tensor) -> Tensor:
@@ -207,7 +277,7 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor | None]:
         """`dropout(relu(y + bias)) + mix`, and with ReLU or dropout which elements got through.
 
-        Those bits are uint8 `[N, ceil(C / 8)]`, lowest bit first; spare bits have any value.
+        Those bits are uint8 `[N, ceil(C / 8)]`, lowest bit first; spare bits mean nothing.
         ReLU lets NaN through. `reuse` may be `y`.
         """
 
@@ -225,11 +295,11 @@ class Backend(Protocol):
         reuse_h: Tensor | None = None,
         reuse_x: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Backward of a mix with logits: the gradients of h (`grad_h` added), of x, and a third.
+        """Backward of a mix with logits: the gradients of h (`grad_h` added), of x, and the gate's.
 
         For a gate a node, `gate` is its weight, the first two include the path through the logits,
-        and the third is the weight's gradient, wide `[2 C]`. For a gate a channel, `gate` is None
-        and the third is the logits' gradient. `reuse_h` may be `grad_h`.
+        and the last is the weight's gradient, wide `[2 C]`. For a gate a channel, `gate` is None
+        and the last is the logits' gradient. `reuse_h` may be `grad_h`.
         """
 
     def attention(
@@ -244,7 +314,7 @@ class Backend(Protocol):
         """The weighted sum plus `bias` and `addend`, the softmax's statistics, and the weights.
 
         The sum and `addend` are features `[T, H, C]`; `bias` is wide `[H * C]`. The statistics are
-        wide `[T, H, 2]`: the largest score and the sum of exponentials, any value in an empty row.
+        wide `[T, H, 2]`: the largest score and the sum of exponentials, which is 0 in an empty row.
         The weights are wide `[ids, H]`, after dropout, and zero at unused ids.
         """
 
@@ -258,3 +328,37 @@ class Backend(Protocol):
         grad_weights: Tensor | None,
     ) -> AttentionGrads:
         """Backward of `attention`, recomputing the weights. Bias and addend are the caller's."""
+
+    def product_pays(self, left: Tensor, cols: int) -> bool:
+        """Whether `product` beats torch's for `left`, a matrix of nodes or its transpose."""
+
+    def product(
+        self, left: Tensor, right: Tensor, addend: Tensor | None, share: float, reuse: Tensor | None
+    ) -> Tensor:
+        """`left @ right + share addend` in fp32, for factors of any strides and no size 0.
+
+        `addend` has the result's shape or one row's, `[cols]`. `reuse` may be `addend`.
+        """
+
+    def layer_pays(self, rows: int, weight: Tensor) -> bool:
+        """Whether `layer` takes these sizes, and beats its steps run one by one."""
+
+    def layer(
+        self, csr: Csr, values: Tensor | None, x: Tensor, x_dst: Tensor, own: Layer
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The layer's output, h, the gate's logits and the epilogue's bits."""
+
+    def layer_backward(
+        self,
+        own: Layer,
+        grad: Tensor,
+        bits: Tensor | None,
+        mix: Mix,
+        to_h: Tensor | None,
+        to_x: Tensor | None,
+        needs: Collection[str],
+    ) -> dict[str, Tensor]:
+        """The gradients of the parameters in `needs`. With `to_h`, which it fills, the gate's too.
+
+        `to_x` is filled only if there is a gate or a root weight.
+        """

@@ -80,7 +80,7 @@ def compare(model: torch.nn.Module, *inputs: Any, **keywords: Any) -> Comparison
     with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
         fused = _Run(fuse(copy.deepcopy(model)), inputs, keywords, lambda graph: graph)
         fused_calls, fallbacks = fused.survey()  # It also fills in lazy parameters.
-        stock = _Run(_stock_copy(fused.model), inputs, keywords, lambda graph: graph.edge_index)
+        stock = _stock_run(fused.model, inputs, keywords)
         (stock_out, stock_grads), (fused_out, fused_grads) = stock.evaluate(), fused.evaluate()
         scale = _largest(iter(stock_grads)) or 1.0
         differences = _gap(stock_out, fused_out), _gap(stock_grads, fused_grads) / scale
@@ -156,13 +156,23 @@ class _Run:
         return record.fused, fallbacks
 
 
-def _stock_copy(model: torch.nn.Module) -> torch.nn.Module:
-    stock = unfuse(copy.deepcopy(model))
-    for layer in stock.modules():
+def _stock_run(model: torch.nn.Module, inputs: Any, keywords: Any) -> _Run:
+    blocks: list[Graph] = []
+
+    def plain(graph: Graph) -> Graph | Tensor:
+        if graph.num_sources == graph.num_targets:
+            return graph.edge_index
+        blocks.append(graph)
+        return graph
+
+    run = _Run(copy.deepcopy(model), inputs, keywords, plain)
+    if not blocks:  # A tensor has no room for two sizes, so our layers must pass those on to PyG.
+        unfuse(run.model)
+    for layer in run.model.modules():
         ours = any(cls.__module__.startswith("nasc_kernels.") for cls in type(layer).__mro__)
         if ours and isinstance(layer, MessagePassing):
             layer.register_propagate_forward_pre_hook(lambda *_: None)  # A hook means PyG's path.
-    return stock
+    return run
 
 
 def _rebuilt(value: Any, on_graph: Callable[[Graph], Any]) -> Any:

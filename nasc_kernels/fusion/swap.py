@@ -14,6 +14,7 @@ from nasc_kernels.nn.gatv2_conv import GATv2Conv
 from nasc_kernels.nn.gcn2_conv import GCN2Conv
 from nasc_kernels.nn.gcn_conv import GCNConv
 from nasc_kernels.nn.sage_conv import SAGEConv
+from nasc_kernels.runtime.compat import retype
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -37,16 +38,8 @@ def fuse(model: Model) -> Model:
 
 
 def unfuse(model: Model) -> Model:
-    """Turn those five layers back into PyG's own, for TorchScript or a pickle without us."""
+    """Turn those five layers back into PyG's own, as for a pickle that loads without us."""
     return _swap(model, STOCK_TWIN)
-
-
-def _retype(layer: pyg.MessagePassing, cls: type) -> None:
-    layer.__class__ = layer.inspector._cls = cls
-    # PyG generates a class's `propagate` when the first instance is built, and none may have been.
-    layer._set_jittable_templates()
-    if "propagate" in vars(layer) and layer.propagate.__module__.endswith("_propagate"):
-        del layer.propagate  # An explainer left the old class's behind.
 
 
 def _swap(model: Model, twins: dict[type, type]) -> Model:
@@ -54,7 +47,7 @@ def _swap(model: Model, twins: dict[type, type]) -> Model:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for name, layer in model.named_modules():
         if type(layer) in twins:
-            _retype(layer, twins[type(layer)])
+            retype(layer, twins[type(layer)])
         elif parametrize.type_before_parametrizations(layer) in twins:
             warnings.warn(
                 f"the layer {name or type(layer).__name__!r} is parametrized and stays as it is; "

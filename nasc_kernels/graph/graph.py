@@ -1,16 +1,20 @@
-"""The graph containers. They hold checked data, from which `ops.preparation` derives the rest."""
+"""`Graph`: checked edges, and the store in which `prepare` keeps what it derives from them."""
 
 from __future__ import annotations
 
 import operator
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 
-from nasc_kernels.backends.interface import MAX_EDGES, MAX_NODES
+from nasc_kernels import backends
+from nasc_kernels.backends.interface import MAX_EDGES, MAX_NODES, Survey
+from nasc_kernels.graph.store import Store
+from nasc_kernels.runtime.compat import has_memory, outside_modes
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -33,15 +37,14 @@ class Graph:
                 num_nodes = edge_index.sparse_size()
             edge_index = edge_index.as_tensor()
         check_edge_index(edge_index)
-        if edge_index.is_meta:
-            raise ValueError("edge_index is on the meta device, where it has no indices to check")
+        if edge_index.is_meta or not has_memory(edge_index):
+            kind = "on the meta device" if edge_index.is_meta else "batched, fake or wrapped"
+            raise ValueError(f"edge_index is {kind}, so it has no indices to check")
         sizes = None if num_nodes is None else as_sizes("num_nodes", num_nodes)
-        with torch.inference_mode(False):  # A graph made in inference may be used in training.
-            self._edges = edge_index.to(
-                torch.int32, copy=True, memory_format=torch.contiguous_format
-            )
-        # This waits for the device, so the copy is then ready for any stream.
-        lowest, highest, self._num_loops, self._is_sorted = _summarise(edge_index)
+        with outside_modes():  # A graph made in inference may be used in training.
+            # This waits for the device, so the copy is then ready for any stream.
+            survey = backends.for_indices(edge_index).survey(edge_index, sizes)
+        lowest, highest = survey.lowest, survey.highest
         if sizes is None:
             sizes = (min(max(highest) + 1, MAX_NODES),) * 2
         for side in (0, 1):
@@ -51,8 +54,10 @@ class Graph:
                     f"edge_index[{side}] holds the index {index}, outside the range "
                     f"[0, {sizes[side]}) of nodes"
                 )
-        self._sizes = sizes
-        self._forms: dict[Any, Any] = {}
+        self._own(survey, sizes)
+
+    def _own(self, survey: Survey, sizes: tuple[int, int]) -> None:
+        self._survey, self._edges, self._sizes, self._store = survey, survey.edges, sizes, Store()
         if self._edges.numel():
             _owners[self._edges.device, self._edges.data_ptr()] = self
 
@@ -134,7 +139,7 @@ class Graph:
         edges = self._edges.to(device)
         return self if edges is self._edges else Graph(edges, self._sizes)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Graph], tuple[Tensor, tuple[int, int]]]:
         return Graph, (self._edges, self._sizes)
 
     def __repr__(self) -> str:
@@ -157,7 +162,7 @@ def check_edge_index(edge_index: Tensor) -> None:
     _check_index_tensor("edge_index", edge_index)
     if edge_index.dim() != 2 or edge_index.size(0) != 2:
         raise ValueError(f"edge_index must have shape [2, edges], got {list(edge_index.shape)}")
-    if not torch.compiler.is_compiling():
+    if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         _check_edge_count(edge_index.size(1))
 
 
@@ -175,7 +180,7 @@ def _check_edge_count(count: int) -> None:
         raise ValueError(f"the graph has {count} edges; the limit is {MAX_EDGES}")
 
 
-def as_sizes(name: str, num_nodes: Any) -> tuple[int, int]:
+def as_sizes(name: str, num_nodes: int | Sequence[int]) -> tuple[int, int]:
     pair = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
     try:
         sources, targets = map(operator.index, pair)
@@ -186,23 +191,6 @@ def as_sizes(name: str, num_nodes: Any) -> tuple[int, int]:
     if min(sources, targets) < 0 or max(sources, targets) > MAX_NODES:
         raise ValueError(f"{name} must be in [0, {MAX_NODES}], got {num_nodes}")
     return sources, targets
-
-
-def _summarise(edge_index: Tensor) -> tuple[list[int], list[int], int | None, list[int]]:
-    """Each side's lowest and highest index, the loop count, and whether each side is sorted.
-
-    The last two spare a GPU further waits and sorts, so they come in the same transfer. The CPU's
-    counting sort has no use for them.
-    """
-    if edge_index.size(1) == 0:
-        return [0, 0], [-1, -1], 0, [True, True]
-    lowest, highest = edge_index.amin(1), edge_index.amax(1)
-    if edge_index.is_cpu:
-        return lowest.tolist(), highest.tolist(), None, [False, False]
-    loops = (edge_index[0] == edge_index[1]).sum(0, keepdim=True)
-    ascending = (edge_index[:, 1:] >= edge_index[:, :-1]).all(1)
-    values = torch.cat([lowest, highest, loops, ascending]).tolist()
-    return values[:2], values[2:4], values[4], values[5:]
 
 
 def _check_csr(rowptr: Tensor, col: Tensor, num_sources: int) -> None:

@@ -1,155 +1,190 @@
-"""The matrix that propagation multiplies by: edge weights, their normalisation and its gradient."""
+"""A pattern with values: edge weights, their normalisation, and its gradient."""
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nasc_kernels.backends.interface import Backend, Csr, wide_dtype
-from nasc_kernels.graph.cache import Snapshot
-from nasc_kernels.graph.prepare import COMPLETE, KEEP, Topology
-from nasc_kernels.runtime.compat import for_keeps, in_capture, in_export, in_transform, is_traced
+from nasc_kernels.backends.interface import Backend, Form, Weighting, wide_dtype
+from nasc_kernels.graph.cache import note_growth
+from nasc_kernels.graph.graph import Graph
+from nasc_kernels.graph.pattern import Pattern, check_pattern, count_edges, count_loops, edge_tensor
+from nasc_kernels.graph.prepare import build_form, graph_of, looked_up, may_store, prepare_pattern
+from nasc_kernels.runtime.checks import FLOATS, check_beside
+from nasc_kernels.runtime.compat import (
+    PLAIN_TYPES,
+    in_capture,
+    in_export,
+    in_transform,
+    outside_modes,
+)
 
 
-def may_keep(edge_weight: Tensor | None) -> bool:
-    """Whether the normalised form of these weights may be kept for later calls."""
-    if edge_weight is None:
-        return True
-    if edge_weight.requires_grad or in_transform():
-        return False
-    if not is_traced(edge_weight):
-        return not in_capture(edge_weight)  # A replay may bring other weights in the same memory.
-    # Only torch.compile traces again when the weights come to need a gradient. On a GPU its
-    # buffers change without a trace in the version counter.
-    guarded = torch.compiler.is_dynamo_compiling() and not in_export()
-    return guarded and edge_weight.device.type == "cpu"
+class Matrix(NamedTuple):
+    """The matrix that propagation multiplies by.
 
-
-@dataclass
-class _Factors:
-    """An entry's value is `weight[id] * target_scale[target] * source_scale[source]`."""
-
-    weight: Tensor | None = None
-    target_scale: Tensor | None = None
-    source_scale: Tensor | None = None
-    inverse_root_degree: Tensor | None = None
-    snapshot: Snapshot | None = None
-    values: dict[bool, Tensor] = field(default_factory=dict)
-
-
-class Adjacency(Topology):
-    """A topology with values. `args` also has `x`, `edge_weight`, `keep`, `fill`, `sym` and `mean`.
-
-    `sym` divides by the roots of both ends' weighted in-degrees, and `mean` by the target's number
-    of edges. `fill` is the weight of an added loop when there are weights.
+    Attributes:
+        edge_weight: `[edges]`, or None for ones.
+        sym: Divide by the roots of both ends' weighted in-degrees.
+        mean: Divide by the target's number of edges.
+        fill: The weight of an added loop, if there are weights.
+        keep: Whether the values may be kept for later calls.
     """
 
-    def __init__(self, backend: Backend, args: Any) -> None:
-        super().__init__(backend, args)
-        self._args, self._dtype = args, wide_dtype(args.x.dtype)
-        weight = args.edge_weight
-        if not args.keep:
-            self._factors = self._factorise()
-            return
-        key: tuple[Any, ...] = (
-            backend.NAME,
-            self.flip,
-            self.loops,
-            args.sym,
-            args.mean,
-            self._dtype,
-        )
-        key += () if weight is None else (weight.dtype, args.fill)
-        factors = self.graph._forms.get(key)
-        if factors is None or (weight is not None and not factors.snapshot.matches(weight)):
-            with for_keeps():
-                factors = self._factorise()
-                factors.snapshot = None if weight is None else Snapshot(weight)
-            self.graph._forms[key] = factors
-        self._factors = factors
-
-    def matrix(self, transposed: bool = False) -> tuple[Csr, Tensor | None]:
-        """The pattern and values of A, or of its transpose."""
-        factors = self._factors
-        csr = self.csr(transposed, with_ids=factors.weight is not None)
-        if factors.weight is None and factors.target_scale is None:
-            return csr, None
-        if transposed not in factors.values:
-            scales = (factors.target_scale, factors.source_scale)
-            with for_keeps() if self._args.keep else nullcontext():
-                factors.values[transposed] = self.backend.edge_values(
-                    csr, factors.weight, *(scales[::-1] if transposed else scales)
-                )
-        return csr, factors.values[transposed]
-
-    def weight_grad(self, grad_h: Tensor, x: Tensor) -> Tensor:
-        """The gradient of `edge_weight`, given that of `h = A x`."""
-        backend, factors = self.backend, self._factors
-        csr = self.csr(False, with_ids=True)
-        assert csr.ids is not None and factors.weight is not None
-        grad = backend.edge_dot(csr, grad_h, x)
-        if factors.target_scale is not None:
-            grad = grad * backend.edge_values(csr, None, factors.target_scale, factors.source_scale)
-        by_id = grad.new_zeros(csr.num_ids).index_copy_(0, csr.ids, grad)
-        if factors.inverse_root_degree is not None:
-            # A node's degree scales every entry of its row and of its column.
-            terms = by_id * factors.weight
-            as_source = _resized(self._row_sums(terms, by_source=True), self.num_targets)
-            grad_degree = (self._row_sums(terms) + as_source) * factors.inverse_root_degree**2 / -2
-            by_id.index_copy_(0, csr.ids, grad + backend.edge_values(csr, None, grad_degree, None))
-        grad = by_id[: self.graph.num_edges]
-        if self.loops == COMPLETE and self.num_loops:
-            ends, other_ends = self.graph._edges
-            of_loops = by_id[self.graph.num_edges :][ends.clamp(max=self.num_loops - 1)]
-            grad = torch.where(ends == other_ends, of_loops, grad)
-        return grad.to(self._args.edge_weight.dtype, copy=True)
-
-    def _factorise(self) -> _Factors:
-        args, factors = self._args, _Factors()
-        if args.edge_weight is not None:
-            factors.weight = self._weight_by_id()
-        if args.sym:
-            if factors.weight is None:
-                root = self.backend.degree_scale(self.csr(False, False), True, self._dtype)
-            else:
-                degree = self._row_sums(factors.weight)
-                isolated = degree == 0
-                root = degree.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
-            # A source that is no target has at most its own loop, as in the square graph.
-            lone = 0.0 if self.loops == KEEP else 1.0 if factors.weight is None else args.fill**-0.5
-            factors.inverse_root_degree = factors.target_scale = root
-            factors.source_scale = _resized(root, self.num_sources, lone)
-        if args.mean:
-            csr = self.csr(False, with_ids=factors.weight is not None)
-            share = self.backend.degree_scale(csr, False, self._dtype)
-            factors.target_scale = root * share if args.sym else share
-        return factors
-
-    def _weight_by_id(self) -> Tensor:
-        weight = self._args.edge_weight.to(self._dtype)
-        # One spare place takes the writes of the edges that are no loops.
-        of_loops = weight.new_full((self.num_loops + 1,), self._args.fill)
-        if self.loops == COMPLETE and self.graph._num_loops != 0:
-            ends, other_ends = self.graph._edges
-            of_loops = _last_wins(
-                of_loops, torch.where(ends == other_ends, ends, self.num_loops).long(), weight
-            )
-        return torch.cat([weight, of_loops[:-1]])
-
-    def _row_sums(self, by_id: Tensor, by_source: bool = False) -> Tensor:
-        csr = self.csr(by_source, with_ids=True)
-        values = self.backend.edge_values(csr, by_id, None, None)
-        ones = torch.ones(csr.num_cols, 1, dtype=by_id.dtype, device=by_id.device)
-        return self.backend.propagate(csr, values, ones, by_id.dtype).view(-1)
+    edge_weight: Tensor | None
+    pattern: Pattern
+    sym: bool
+    mean: bool
+    fill: float
+    keep: bool
 
 
-def _resized(vector: Tensor, size: int, fill: float = 0.0) -> Tensor:
-    return vector if vector.numel() == size else pad(vector, (0, size - vector.numel()), value=fill)
+def make_matrix(
+    pattern: Pattern,
+    x: Tensor,
+    edge_weight: Tensor | None = None,
+    *,
+    sym: bool = False,
+    mean: bool = False,
+    fill: float = 1.0,
+) -> Matrix:
+    """Check the weights against the edges, and take a copy that the caller cannot change."""
+    if edge_weight is None:
+        return Matrix(None, pattern, sym, mean, fill, True)
+    check_beside("edge_weight", edge_weight, x, (count_edges(pattern),), FLOATS)
+    is_constant = not (edge_weight.requires_grad or in_transform())
+    if isinstance(pattern.edges, Graph):
+        # A replay may bring other weights in the same memory.
+        keep = is_constant and type(edge_weight) in PLAIN_TYPES and not in_capture(edge_weight)
+        if keep:
+            copy = pattern.edges._store.weights_for(edge_weight).snapshot.copy
+            return Matrix(copy, pattern, sym, mean, fill, True)
+    else:
+        # On a GPU, compiled code changes its buffers without a trace in the version counter.
+        is_compiled = torch.compiler.is_dynamo_compiling() and not in_export()
+        keep = is_constant and is_compiled and edge_weight.device.type == "cpu"
+    return Matrix(edge_weight.clone(), pattern, sym, mean, fill, keep)
+
+
+def check_matrix(matrix: Matrix, x: Tensor) -> None:
+    """For a registered op, whose caller may pass anything."""
+    check_pattern(matrix.pattern, x)
+    if matrix.edge_weight is not None:
+        check_beside("edge_weight", matrix.edge_weight, x, (count_edges(matrix.pattern),), FLOATS)
+    if not matrix.fill > 0:
+        raise ValueError(f"fill must be above 0, got {matrix.fill}")
+
+
+def prepare(
+    backend: Backend,
+    matrix: Matrix,
+    dtype: torch.dtype,
+    transposed: bool = False,
+    weighting: Weighting | None = None,
+) -> Form:
+    """The matrix or its transpose, for features of `dtype`. `weighting` spares a `weigh`."""
+    weight, pattern, sym, mean, fill, keep = matrix
+    graph, wide = graph_of(pattern), wide_dtype(dtype)
+    key = (backend, transposed, pattern.flip, pattern.loops, sym, mean, fill, wide)
+    forms: dict[Hashable, Form] | None = graph._store.forms
+    if weight is not None:
+        # A program that was traced on constant weights says `keep` whatever it is given.
+        keep = keep and not weight.requires_grad
+        forms = graph._store.weights_for(weight).forms if keep else None
+    if forms is not None and (form := forms.get(key)) is not None:
+        return form
+    matrix = matrix._replace(pattern=pattern._replace(edges=graph))
+    if forms is None:
+        return _form(backend, matrix, weighting or weigh(backend, matrix, wide), transposed)
+    with outside_modes():
+        form = _form(backend, matrix, weigh(backend, matrix, wide), transposed)
+    if may_store(graph):
+        forms[key] = form
+        note_growth(form.csr.col.nbytes)
+    return form
+
+
+def weigh(backend: Backend, matrix: Matrix, dtype: torch.dtype) -> Weighting:
+    """The weights by id and the roots of the weighted degrees, which both directions share."""
+    pattern, weight, root = matrix.pattern, None, None
+    # A source that is no target has at most its own loop, as in the square graph.
+    lone = 0.0 if pattern.loops == "keep" else 1.0
+    if matrix.edge_weight is not None:
+        weight = _weight_by_id(pattern, matrix.edge_weight.to(dtype), matrix.fill)
+        lone *= matrix.fill**-0.5
+        if matrix.sym:
+            degree = _row_sums(backend, pattern, weight)
+            isolated = degree == 0
+            root = degree.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
+    return Weighting(dtype, weight, matrix.sym, matrix.mean, root, lone)
+
+
+def weight_gradient(
+    backend: Backend, matrix: Matrix, grad_h: Tensor, x: Tensor
+) -> tuple[Tensor, Weighting]:
+    """The gradient of `edge_weight`, given that of `h = A x`, and the `weigh` that it took."""
+    pattern = looked_up(matrix.pattern)
+    matrix = matrix._replace(pattern=pattern)
+    weighting, num_edges = weigh(backend, matrix, wide_dtype(x.dtype)), count_edges(pattern)
+    csr = prepare_pattern(backend, pattern, False, True)
+    assert csr.ids is not None and weighting.weight is not None and matrix.edge_weight is not None
+    grad = backend.edge_dot(csr, grad_h, x)
+    if matrix.sym or matrix.mean:
+        scales = _form(backend, matrix, weighting._replace(weight=None), False).values
+        assert scales is not None
+        grad = grad * scales
+    by_id = grad.new_zeros(csr.num_ids).index_copy_(0, csr.ids, grad)
+    ends, other_ends = edge_tensor(pattern.edges)
+    if weighting.root is not None:
+        # A node's degree scales every entry of its row and of its column.
+        terms = by_id * weighting.weight
+        as_source = _row_sums(backend, pattern, terms, by_source=True)
+        as_source = pad(as_source, (0, pattern.num_targets - pattern.num_sources))
+        grad_degree = (_row_sums(backend, pattern, terms) + as_source) * weighting.root**2 / -2
+        of_edges = grad_degree.index_select(0, ends if pattern.flip else other_ends)
+        by_id += torch.cat([of_edges, grad_degree[: count_loops(pattern)]])
+    grad = by_id[:num_edges]
+    if pattern.loops in ("replace", "complete") and graph_of(pattern)._survey.num_loops:
+        is_loop = ends == other_ends
+        of_loops = by_id[num_edges:][ends * is_loop] if pattern.loops == "complete" else 0.0
+        grad = torch.where(is_loop, of_loops, grad)
+    return grad.to(matrix.edge_weight.dtype, copy=True), weighting
+
+
+def _form(backend: Backend, matrix: Matrix, weighting: Weighting, transposed: bool) -> Form:
+    pattern, has_weights = matrix.pattern, weighting.weight is not None
+    if not (has_weights or matrix.sym or matrix.mean):
+        return build_form(backend, pattern, transposed, False, None)
+    if has_weights:  # Sorted apart, since the values may belong to a transform that soon ends.
+        prepare_pattern(backend, pattern, transposed, True)
+    if transposed and (matrix.sym or matrix.mean):
+        by_target = prepare_pattern(backend, pattern, False, has_weights)
+        weighting = weighting._replace(target_rowptr=by_target.rowptr)
+    return build_form(backend, pattern, transposed, has_weights, weighting)
+
+
+def _weight_by_id(pattern: Pattern, weight: Tensor, fill: float) -> Tensor:
+    num_loops = count_loops(pattern)
+    if num_loops == 0:
+        return weight
+    if pattern.loops != "complete" or not graph_of(pattern)._survey.num_loops:
+        return pad(weight, (0, num_loops), value=fill)
+    ends, other_ends = edge_tensor(pattern.edges)
+    # One spare place takes the writes of the edges that are no loops.
+    places = torch.where(ends == other_ends, ends, num_loops).long()
+    of_loops = _last_wins(weight.new_full((num_loops + 1,), fill), places, weight)
+    return torch.cat([weight, of_loops[:-1]])
+
+
+def _row_sums(backend: Backend, pattern: Pattern, by_id: Tensor, by_source: bool = False) -> Tensor:
+    matrix = Matrix(None, pattern, False, False, 1.0, False)
+    csr, values = _form(backend, matrix, Weighting(by_id.dtype, by_id), by_source)
+    ones = torch.ones(csr.num_cols, 1, dtype=by_id.dtype, device=by_id.device)
+    return backend.propagate(csr, values, ones, by_id.dtype).view(-1)
 
 
 def _last_wins(target: Tensor, index: Tensor, source: Tensor) -> Tensor:

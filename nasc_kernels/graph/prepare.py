@@ -1,100 +1,76 @@
-"""From a user's edges to the `Csr` patterns that kernels read."""
+"""Inside an op: from a `Pattern` to the sorted forms that kernels read, built once and kept."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
-from torch import Tensor
-from torch_geometric import EdgeIndex
-
-from nasc_kernels.backends.interface import Backend, Csr, Edges
-from nasc_kernels.graph.cache import graph_for_edge_index
-from nasc_kernels.graph.graph import Graph, check_edge_index, owner_of
+from nasc_kernels import backends
+from nasc_kernels.backends.interface import Backend, Csr, Form, Sorting, Weighting
+from nasc_kernels.graph.cache import graph_for_edge_index, note_growth
+from nasc_kernels.graph.graph import Graph, owner_of
+from nasc_kernels.graph.pattern import Loops, Pattern, count_loops
 from nasc_kernels.graph.streams import follow_last_use
-from nasc_kernels.runtime.compat import for_keeps, in_transform, is_traced
-
-# What happens to self-loops. The last three give each of the first min(S, T) nodes a new one.
-KEEP = "keep"
-ADD = "add"  # beside existing loops
-REPLACE = "replace"  # in place of existing loops
-COMPLETE = "complete"  # as REPLACE, but the new loop takes over an existing loop's weight
+from nasc_kernels.runtime.compat import in_capture, outside_modes
 
 
-def resolve(
-    edge_index: Any, x: Tensor, num_sources: int, num_targets: int, flip: bool = False
-) -> Tensor | Graph:
-    """Check edges against the features, and give them in the form an op's `edges` field takes.
-
-    That is a `Graph` in eager mode. In traced code it is a tensor, which the op looks up when it
-    runs. With `flip`, messages go from row 1 of the edges to row 0.
-    """
-    sizes = (num_targets, num_sources) if flip else (num_sources, num_targets)
-    if isinstance(edge_index, Graph):
-        if (edge_index.num_sources, edge_index.num_targets) != sizes:
-            raise ValueError(
-                f"edge_index is a Graph of {edge_index.num_sources} sources and "
-                f"{edge_index.num_targets} targets, but the features have {sizes[0]} and "
-                f"{sizes[1]} rows"
-            )
-    else:
-        edge_index = edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
-        check_edge_index(edge_index)
-    if edge_index.device != x.device:
-        raise ValueError(f"edge_index is on {edge_index.device} but the features are on {x.device}")
-    if isinstance(edge_index, Graph):
-        return edge_index._edges if is_traced(x) else edge_index
-    if is_traced(x):
-        return edge_index
-    if in_transform():
-        with for_keeps():
-            return graph_for_edge_index(torch.func.debug_unwrap(edge_index), sizes)
-    return graph_for_edge_index(edge_index, sizes)
+def graph_of(pattern: Pattern) -> Graph:
+    """The pattern's graph, ready for use on the current stream."""
+    graph = pattern.edges
+    if not isinstance(graph, Graph):
+        sizes = (pattern.num_sources, pattern.num_targets)
+        sizes = sizes[::-1] if pattern.flip else sizes
+        owner = owner_of(graph)
+        if owner is None or owner._sizes != sizes:
+            # Compiled code changes its buffers without counting versions.
+            owner = graph_for_edge_index(graph, sizes, by_contents=True)
+        graph = owner
+    if graph._edges.is_cuda:
+        follow_last_use(graph)
+    return graph
 
 
-def edge_tensor(edges: Tensor | Graph) -> Tensor:
-    """The `[2, E]` tensor behind resolved edges. Do not write to it."""
-    return edges._edges if isinstance(edges, Graph) else edges
+def looked_up(pattern: Pattern) -> Pattern:
+    """The pattern with a `Graph` for its edges, for an op that prepares it more than once."""
+    if isinstance(pattern.edges, Graph):
+        return pattern
+    return pattern._replace(edges=graph_of(pattern))
 
 
-class Topology:
-    """One reading of a graph inside an op: a direction and a treatment of loops.
+def prepare_pattern(backend: Backend, pattern: Pattern, by_source: bool, with_ids: bool) -> Csr:
+    """The pattern with a row for each target, or for each source."""
+    graph = graph_of(pattern)
+    key = (backend, by_source, with_ids, pattern.flip, pattern.loops)
+    form = graph._store.forms.get(key)
+    if form is None:
+        with outside_modes():
+            form = build_form(backend, pattern._replace(edges=graph), by_source, with_ids, None)
+        if may_store(graph):
+            graph._store.forms[key] = form
+    return form.csr
 
-    `args` has the fields `edges`, `num_sources`, `num_targets`, `flip` and `loops`.
-    """
 
-    def __init__(self, backend: Backend, args: Any) -> None:
-        self.backend = backend
-        self.num_sources, self.num_targets = args.num_sources, args.num_targets
-        self.flip, self.loops = args.flip, args.loops
-        self.num_loops = 0 if self.loops == KEEP else min(self.num_sources, self.num_targets)
-        graph = args.edges
-        if not isinstance(graph, Graph):
-            sizes = (self.num_sources, self.num_targets)
-            sizes = sizes[::-1] if self.flip else sizes
-            graph = owner_of(args.edges)
-            if graph is None or graph._sizes != sizes:
-                graph = graph_for_edge_index(args.edges, sizes, by_contents=True)
-        if graph._edges.is_cuda:
-            follow_last_use(graph)
-        self.graph: Graph = graph
+def build_form(
+    backend: Backend, pattern: Pattern, by_source: bool, with_ids: bool, weighting: Weighting | None
+) -> Form:
+    """Ask the back end, which sorts only if it must. The pattern is kept, the values not."""
+    graph, side = graph_of(pattern), int(by_source == pattern.flip)
+    survey, patterns = graph._survey, graph._store.patterns
+    drop_loops = pattern.loops in ("replace", "complete") and survey.num_loops > 0
+    key = (side, drop_loops, count_loops(pattern))
+    known, sizes = patterns.get(key), (graph._sizes[side], graph._sizes[1 - side])
+    form = backend.build(Sorting(survey, side, *sizes, *key[1:], with_ids, known), weighting)
+    if form.csr is not known and may_store(graph):
+        patterns[key] = form.csr
+        note_growth(form.csr.col.nbytes + form.csr.rowptr.nbytes)
+    return form
 
-    def csr(self, by_source: bool, with_ids: bool) -> Csr:
-        graph, side = self.graph, int(by_source == self.flip)
-        drop_loops = self.loops in (REPLACE, COMPLETE)
-        key = ("csr", side, drop_loops, self.num_loops)
-        csr = graph._forms.get(key)
-        if csr is None or (with_ids and csr.ids is None):
-            with for_keeps():
-                edges = Edges(
-                    row=graph._edges[side],
-                    col=graph._edges[1 - side],
-                    num_rows=graph._sizes[side],
-                    num_cols=graph._sizes[1 - side],
-                    drop_loops=drop_loops,
-                    added_loops=self.num_loops,
-                    is_sorted=bool(graph._is_sorted[side]),
-                    num_loops=graph._num_loops,
-                )
-                csr = graph._forms[key] = self.backend.build_csr(edges, with_ids)
-        return csr
+
+def sort_by_target(graph: Graph, loops: Loops) -> Csr:
+    """A pattern for the caller to keep, as a sampler does. The graph does not keep it too."""
+    added = 0 if loops == "keep" else min(graph._sizes)
+    drop_loops = loops in ("replace", "complete")
+    sorting = Sorting(graph._survey, 1, graph.num_targets, graph.num_sources, drop_loops, added)
+    return backends.for_indices(graph._edges).build(sorting, None).csr
+
+
+def may_store(graph: Graph) -> bool:
+    """What is made while a CUDA graph is captured holds nothing until that graph is replayed."""
+    return not in_capture(graph._edges)

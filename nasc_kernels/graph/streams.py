@@ -13,9 +13,9 @@ from nasc_kernels.runtime.compat import in_capture
 def follow_last_use(graph: Graph) -> None:
     """Order this stream's use of a GPU graph after the last stream's, without a host wait."""
     current = torch.cuda.current_stream(graph.device)
-    streams = graph._forms.get("streams")
-    if streams is None:
-        graph._forms["streams"] = streams = [current]
+    streams = graph._store.streams
+    if not streams:
+        streams.append(current)
         weakref.finalize(graph, _before_reuse, streams).atexit = False
     elif streams[-1] != current and not in_capture(graph._edges):
         current.wait_stream(streams[-1])

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from nasc_kernels.models.checks import check_fractions
 from nasc_kernels.models.stack import Edges, InitialResidualStack
 from nasc_kernels.nn.fdgatii_conv import FDGATIIConv
+from nasc_kernels.runtime.checks import check_fractions
 
 
 class FDGATII(InitialResidualStack):

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from nasc_kernels.backends.reference.ragged import spans
 from nasc_kernels.graph import Graph
+from nasc_kernels.graph.matrix import make_matrix
+from nasc_kernels.graph.pattern import read_edges
 from nasc_kernels.ops.epilogue import epilogue
 from nasc_kernels.ops.spmm import propagate
 
@@ -74,7 +76,8 @@ class SparseFeatures:
             padded = torch.nn.functional.pad(values, (0, -values.numel() % _DROPOUT_WIDTH))
             dropped = epilogue(padded.view(-1, _DROPOUT_WIDTH), dropout=dropout)
             values = dropped.flatten()[: values.numel()]
-        return propagate(weight, self._pattern, edge_weight=values, bias=bias)
+        matrix = make_matrix(read_edges(self._pattern, weight)[0], weight, values)
+        return propagate(weight, matrix, bias=bias)
 
 
 Features = Tensor | SparseFeatures

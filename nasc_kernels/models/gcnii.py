@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from nasc_kernels.models.checks import check_fractions
 from nasc_kernels.models.stack import InitialResidualStack
 from nasc_kernels.nn import GCN2Conv
+from nasc_kernels.runtime.checks import check_fractions
 
 
 class GCNII(InitialResidualStack):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from nasc_kernels.models.checks import check_fractions
 from nasc_kernels.models.stack import Edges, Stack
 from nasc_kernels.nn import NASCConv
+from nasc_kernels.runtime.checks import check_fractions
 
 
 class NASC(Stack):

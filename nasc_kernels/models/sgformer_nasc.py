@@ -9,11 +9,11 @@ from torch import Tensor
 from torch_geometric.nn.attention import SGFormerAttention
 from torch_geometric.nn.inits import reset
 
-from nasc_kernels.models.checks import check_fractions, check_positive
 from nasc_kernels.models.features import Features, InputLayer
 from nasc_kernels.models.nasc import NASC
 from nasc_kernels.models.stack import Edges
 from nasc_kernels.ops.epilogue import epilogue
+from nasc_kernels.runtime.checks import check_fractions, check_positive
 
 
 class SGFormerNASC(torch.nn.Module):

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch_geometric.nn.inits import reset
 
 from nasc_kernels.graph import Graph
-from nasc_kernels.models.checks import check_positive
 from nasc_kernels.models.features import Features, InputLayer
 from nasc_kernels.ops.epilogue import epilogue
+from nasc_kernels.runtime.checks import check_positive
 
 Edges = Tensor | Graph
 

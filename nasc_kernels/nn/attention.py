@@ -2,51 +2,100 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import add_self_loops, remove_self_loops, scatter
 
 from nasc_kernels.graph import Graph
-from nasc_kernels.graph.prepare import edge_tensor, resolve
-from nasc_kernels.nn.links import reversed_bipartite
-from nasc_kernels.nn.routing import for_pyg, is_adjacency, is_flipped, is_plain_linear, takes_mean
+from nasc_kernels.graph.pattern import (
+    Edges,
+    Loops,
+    Sizes,
+    count_edges,
+    count_loops,
+    edge_tensor,
+    for_pyg,
+    is_adjacency,
+    own_size,
+    read_edges,
+)
+from nasc_kernels.nn.linear import (
+    is_plain_linear,
+)
+from nasc_kernels.nn.routing import (
+    NodeFeatures,
+    is_flipped,
+    reversed_bipartite,
+    takes_mean,
+)
 from nasc_kernels.ops.attention import attend
 from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.replay import as_in_forward
+
+# The output, or with it the edges and their attention weights.
+Attended: TypeAlias = Tensor | tuple[Tensor, tuple[Edges, Tensor]]
 
 
 def attention_reason(
-    conv: Any, x: Any, edge_index: Any, edge_attr: Tensor | None, returns: Any, size: Any = None
+    conv: MessagePassing,
+    x: NodeFeatures,
+    edge_index: Edges,
+    edge_attr: Tensor | None,
+    returns: bool | None,
+    size: Sizes = None,
 ) -> str | None:
     """The reasons to fall back that only attention layers have."""
     if is_adjacency(edge_index) and (edge_attr is not None or returns):
         return "adj_t with edge_attr or returned attention"
-    return reversed_bipartite(is_flipped(conv), x, size)
+    if (
+        size is not None
+        and isinstance(edge_index, EdgeIndex)
+        and tuple(size) != own_size(edge_index)
+    ):
+        return "size differs from the EdgeIndex's own"
+    if isinstance(edge_attr, Tensor) and not torch.jit.is_tracing():
+        if edge_attr.dim() > 2 or edge_attr.layout != torch.strided:
+            return "edge_attr is no dense matrix"
+        is_one = edge_attr.shape[:1] == (1,)
+        if is_one and isinstance(edge_index, Tensor) and edge_index.numel() != 2:
+            return "edge_attr is broadcast"
+    return reversed_bipartite(conv, x, edge_index, size)
 
 
 class EdgeAttention:
     """One call of an attention layer: its checked edges, their features and its last steps."""
 
-    def __init__(self, conv: Any, x_src: Tensor, num_targets: int, edges: Tensor | Graph) -> None:
-        self.conv, self.x_src, self.num_targets, self.given = conv, x_src, num_targets, edges
-        self.flip = is_flipped(conv)
-        self.edges = resolve(edges, x_src, x_src.size(0), num_targets, self.flip)
-        self.num_loops = torch.sym_min(x_src.size(0), num_targets)
+    def __init__(
+        self,
+        conv: MessagePassing,
+        x_src: Tensor,
+        x_dst: Tensor | None,
+        edge_index: Edges,
+        size: Sizes = None,
+    ) -> None:
+        self.conv, self.x_src, self.given = conv, x_src, edge_index
+        loops: Loops = "replace" if conv.add_self_loops else "keep"
+        self.pattern, _ = read_edges(edge_index, x_src, x_dst, size, is_flipped(conv), loops)
 
     def features(self, edge_attr: Tensor) -> Tensor:
         """`edge_attr` as a matrix, followed by the rows of the added loops."""
         if isinstance(edge_attr, Tensor) and edge_attr.dim() == 1:
             edge_attr = edge_attr.unsqueeze(1)
-        sources, targets = edge_tensor(self.edges)
+        sources, targets = edge_tensor(self.pattern.edges)
         checks.check_beside("edge_attr", edge_attr, self.x_src, (sources.size(0), None))
         if not self.conv.add_self_loops:
             return edge_attr
-        fill, shape = self.conv.fill_value, (self.num_loops, edge_attr.size(1))
+        fill, spare = self.conv.fill_value, self.pattern.num_targets
+        shape, is_loop = (count_loops(self.pattern), edge_attr.size(1)), sources == targets
+        # The loops that are being removed must not reach a gradient, even as zero times infinity.
+        edge_attr = edge_attr.masked_fill(is_loop.unsqueeze(1), 1)
         if isinstance(fill, str):
-            # A spare row takes the loops that are being removed.
-            index = torch.where(sources == targets, self.num_targets, targets).long()
-            of_loops = scatter(edge_attr, index, 0, self.num_targets + 1, fill)[: self.num_loops]
+            index = torch.where(is_loop, spare, targets).long()
+            of_loops = scatter(edge_attr, index, 0, spare + 1, fill)[: shape[0]]
         elif isinstance(fill, Tensor):
             of_loops = fill.to(edge_attr).expand(shape)
         else:
@@ -56,7 +105,7 @@ class EdgeAttention:
     def projection(self, edge_attr: Tensor) -> Tensor | None:
         """`lin_edge` as a `[edge_dim, heads * channels]` matrix, unless it has to be called."""
         lin = self.conv.lin_edge
-        if not is_plain_linear(lin) or lin.bias is not None:
+        if not as_in_forward("plain", lin, is_plain_linear(lin) and lin.bias is None):
             return None
         checks.check_beside("edge_attr", edge_attr, self.x_src, (None, lin.weight.size(1)))
         return lin.weight.T
@@ -69,8 +118,8 @@ class EdgeAttention:
         edge_attr: Tensor | None,
         edge_proj: Tensor | None,
         res: Tensor | None,
-        returns: Any,
-    ) -> Any:
+        returns: bool | None,
+    ) -> Attended:
         """Aggregate, then join the heads and add the residual and the bias, as PyG does."""
         conv, heads = self.conv, self.x_src.shape[1:]
         in_kernel = conv.concat and not takes_mean(conv)
@@ -79,11 +128,9 @@ class EdgeAttention:
             key_src,
             key_dst,
             att,
-            self.edges,
-            conv.negative_slope,
-            conv.dropout if conv.training else 0.0,
-            conv.add_self_loops,
-            flip=self.flip,
+            self.pattern,
+            float(conv.negative_slope),
+            float(conv.dropout) if conv.training else 0.0,
             edge_attr=edge_attr,
             edge_proj=edge_proj,
             bias=conv.bias if in_kernel else None,
@@ -99,19 +146,19 @@ class EdgeAttention:
         return out if weights is None else (out, self._in_pyg_order(weights))
 
     def _degree(self) -> Tensor:
-        ends = edge_tensor(self.edges)
+        ends = edge_tensor(self.pattern.edges)
         counts = torch.ones_like(ends[0], dtype=torch.float32)
-        degree = counts.new_zeros(self.num_targets)
+        degree = counts.new_zeros(self.pattern.num_targets)
         if self.conv.add_self_loops:
             counts = counts * (ends[0] != ends[1])
-            degree[: self.num_loops] = 1
-        return degree.index_add(0, ends[0 if self.flip else 1], counts)
+            degree[: count_loops(self.pattern)] = 1
+        return degree.index_add(0, ends[0 if self.pattern.flip else 1], counts)
 
-    def _in_pyg_order(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        edge_index = for_pyg(self.given)
+    def _in_pyg_order(self, weights: Tensor) -> tuple[Edges, Tensor]:
+        edge_index = for_pyg(self.given) if isinstance(self.given, Graph) else self.given
         if not self.conv.add_self_loops:
             return edge_index, weights
-        num_edges = edge_index.size(1)
+        num_edges = count_edges(self.pattern)
         edge_index, kept = remove_self_loops(edge_index, weights[:num_edges])
-        edge_index, _ = add_self_loops(edge_index, num_nodes=self.num_loops)
+        edge_index, _ = add_self_loops(edge_index, num_nodes=count_loops(self.pattern))
         return edge_index, torch.cat([kept, weights[num_edges:]])

@@ -1,22 +1,30 @@
 """FDGATII: dynamic attention with an initial residual and identity mapping."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
 from torch_geometric.nn import Linear, MessagePassing
-from torch_geometric.utils import add_self_loops, remove_self_loops, softmax, to_edge_index
+from torch_geometric.utils import add_self_loops, remove_self_loops, softmax
 
-from nasc_kernels.nn.linear import identity_mapped
-from nasc_kernels.nn.links import read_links
-from nasc_kernels.nn.routing import (
-    falls_back,
-    for_pyg,
-    is_adjacency,
-    is_flipped,
+from nasc_kernels.graph.pattern import (
+    Edges,
+    as_edge_index,
+    read_edges,
+    smaller,
+)
+from nasc_kernels.nn.blocks import padded_to, target_features
+from nasc_kernels.nn.linear import (
+    identity_mapped,
     project,
+)
+from nasc_kernels.nn.routing import (
+    NodeFeatures,
+    falls_back,
+    is_flipped,
+    sides,
     takes_mean,
 )
 from nasc_kernels.ops.attention import attend
@@ -92,19 +100,14 @@ class FDGATIIConv(MessagePassing):
             if weight is not None:
                 torch.nn.init.uniform_(weight, -(self.channels**-0.5), self.channels**-0.5)
 
-    def forward(self, x: Any, x_0: Any, edge_index: Any) -> Tensor:
-        sources, targets = x if isinstance(x, (tuple, list)) else (x, None)
-        x_0 = x_0[1] if isinstance(x_0, (tuple, list)) else x_0  # `to_hetero` passes pairs.
+    def forward(self, x: NodeFeatures, x_0: Tensor | Sequence[Tensor], edge_index: Edges) -> Tensor:
+        sources, targets = sides(x) if isinstance(x, Sequence) else (x, None)
+        x_0 = x_0[1] if isinstance(x_0, Sequence) else x_0  # `to_hetero` passes pairs.
         checks.check_features("x", sources)
         checks.check_beside("x", sources, sources, (None, self.channels))
         unfused = falls_back(self, FDGATIIConv, x, edge_index, self._own_reason())
-        if unfused and is_adjacency(edge_index):
-            rows, edges = edge_index.size(0), to_edge_index(edge_index)[0].flip(0)
-        else:
-            edges, _, rows = read_links(edge_index, is_flipped(self))
-        if targets is None:
-            targets = sources if rows in (None, sources.size(0)) else sources[:rows]
-        checks.check_beside("x[1]", targets, sources, (None, self.channels))
+        checks.check_optional("x[1]", targets, sources, (None, self.channels))
+        targets = target_features(sources, targets, edge_index, is_flipped(self))
 
         x_src = project(self.lin_src, sources)
         if self.lin_dst is None:
@@ -112,11 +115,12 @@ class FDGATIIConv(MessagePassing):
         else:
             x_dst = project(self.lin_dst, targets)
         if unfused:
-            h = self._unfused(x_src, x_dst, for_pyg(edges))
+            h = self._unfused(x_src, x_dst, as_edge_index(edge_index)[0])
         else:
             dropout = self.dropout if self.training else 0.0
-            operands = (x_src.unsqueeze(1), None, x_dst.unsqueeze(1), self.att, edges)
-            h = attend(*operands, _SLOPE, dropout, True, flip=is_flipped(self))[0].squeeze(1)
+            pattern, _ = read_edges(edge_index, x_src, x_dst, None, is_flipped(self), "replace")
+            operands = (x_src.unsqueeze(1), None, x_dst.unsqueeze(1), self.att)
+            h = attend(*operands, pattern, _SLOPE, dropout)[0].squeeze(1)
         return self._mix(functional.elu(h), x_0)
 
     def edge_update(self, x_i: Tensor, x_j: Tensor, index: Tensor, dim_size: int) -> Tensor:
@@ -138,11 +142,10 @@ class FDGATIIConv(MessagePassing):
 
     def _unfused(self, x_src: Tensor, x_dst: Tensor, edge_index: Tensor) -> Tensor:
         """The same attention through PyG's message passing, for its hooks and explainers."""
-        edge_index, _ = remove_self_loops(edge_index.long())
-        edge_index, _ = add_self_loops(edge_index, num_nodes=min(x_src.size(0), x_dst.size(0)))
+        edge_index, _ = remove_self_loops(edge_index)
+        edge_index, _ = add_self_loops(edge_index, num_nodes=smaller(x_src.size(0), x_dst.size(0)))
         # With sides of unequal size, PyG's reversed flow would size the result by the sources.
-        size = max(x_src.size(0), x_dst.size(0))
-        pair = tuple(functional.pad(x, (0, 0, 0, size - x.size(0))) for x in (x_src, x_dst))
+        pair = padded_to(x_src, x_dst), padded_to(x_dst, x_src)
         # edge_updater_type: (x: tuple[Tensor, Tensor])
         weights = self.edge_updater(edge_index, x=pair)
         # propagate_type: (x: tuple[Tensor, Tensor], weights: Tensor)
@@ -154,10 +157,10 @@ class FDGATIIConv(MessagePassing):
         checks.check_beside("x_0", x_0, h, (None, self.channels))
         if x_0.size(0) < h.size(0):
             raise ValueError(f"x_0 has {x_0.size(0)} rows, fewer than the {h.size(0)} targets")
-        if x_0.size(0) > h.size(0):
+        if torch.jit.is_tracing() or x_0.size(0) > h.size(0):
             x_0 = x_0[: h.size(0)]
         if self.weight2 is None:
             mixed = torch.lerp(h, x_0.to(h.dtype), self.alpha)
             return identity_mapped(mixed, self.weight1, self.beta)
         out = identity_mapped(h, self.weight1, self.beta, 1 - self.alpha)
-        return out.add_(identity_mapped(x_0, self.weight2, self.beta, self.alpha))
+        return out + identity_mapped(x_0, self.weight2, self.beta, self.alpha)

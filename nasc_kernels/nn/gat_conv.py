@@ -1,17 +1,28 @@
 """PyG's GATConv on the attention kernels."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from nasc_kernels.nn.attention import EdgeAttention, attention_reason
-from nasc_kernels.nn.links import count_targets, read_links
-from nasc_kernels.nn.routing import falls_back, for_pyg, is_flipped, project
+from nasc_kernels.graph.pattern import (
+    Edges,
+    Sizes,
+)
+from nasc_kernels.nn.attention import Attended, EdgeAttention, attention_reason
+from nasc_kernels.nn.linear import (
+    project,
+)
+from nasc_kernels.nn.routing import (
+    NodeFeatures,
+    falls_back,
+    sides,
+    sized_for_pyg,
+)
 from nasc_kernels.ops.products import linear
-from nasc_kernels.runtime.compat import in_autocast, is_traced
+from nasc_kernels.runtime.compat import in_autocast
+from nasc_kernels.runtime.registration import takes_registered_op
 
 _PRODUCT_FROM_VALUES, _PRODUCT_TO_HEADS = 1 << 17, 16
 
@@ -28,32 +39,32 @@ class GATConv(pyg.GATConv):
 
     def forward(
         self,
-        x: Any,
-        edge_index: Any,
+        x: NodeFeatures,
+        edge_index: Edges,
         edge_attr: Tensor | None = None,
-        size: tuple[int, int] | None = None,
+        size: Sizes = None,
         return_attention_weights: bool | None = None,
-    ) -> Any:
+    ) -> Attended:
         returns = return_attention_weights
         reason = attention_reason(self, x, edge_index, edge_attr, returns, size)
         if falls_back(self, pyg.GATConv, x, edge_index, reason):
-            return super().forward(x, for_pyg(edge_index), edge_attr, size, returns)
-        sources, targets = (x, x) if isinstance(x, Tensor) else x
+            edge_index, size = sized_for_pyg(self, x, edge_index, size)
+            return super().forward(x, edge_index, edge_attr, size, returns)
+        sources, targets = sides(x)
         heads = (self.heads, self.out_channels)
         res = None if self.res is None or targets is None else project(self.res, targets)
         lin_src, lin_dst = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin,) * 2
-        x_src = x_dst = project(lin_src, sources).unflatten(-1, heads)
+        x_src: Tensor = project(lin_src, sources).unflatten(-1, heads)
+        x_dst: Tensor | None = x_src
         if self.lin is None or not isinstance(x, Tensor):
             x_dst = None if targets is None else project(lin_dst, targets).unflatten(-1, heads)
 
-        links = read_links(edge_index)
-        num_targets = count_targets(x_src, x_dst, size, links, is_flipped(self))
-        call = EdgeAttention(self, x_src, num_targets, links.edges)
+        call = EdgeAttention(self, x_src, x_dst, edge_index, size)
         if x_dst is x_src:
             score_src, score_dst = _scores(x_src, self.att_src, self.att_dst)
         elif x_dst is None:
             (score_src,) = _scores(x_src, self.att_src)
-            score_dst = score_src.new_zeros(num_targets, self.heads)
+            score_dst = score_src.new_zeros(call.pattern.num_targets, self.heads)
         else:
             (score_src,), (score_dst,) = _scores(x_src, self.att_src), _scores(x_dst, self.att_dst)
         score_edge = None
@@ -75,8 +86,10 @@ def _scores(x: Tensor, *atts: Tensor) -> Sequence[Tensor]:
     large as `x`. A compiler avoids those itself, and autocast would round the product.
     """
     heads = x.size(1)
-    as_it_is = is_traced(x) or in_autocast() or any(att.dtype != x.dtype for att in atts)
-    if as_it_is or x.numel() < _PRODUCT_FROM_VALUES or heads > _PRODUCT_TO_HEADS:
+    as_it_is = (
+        in_autocast(x) or any(att.dtype != x.dtype for att in atts) or heads > _PRODUCT_TO_HEADS
+    )
+    if as_it_is or takes_registered_op(x) or x.numel() < _PRODUCT_FROM_VALUES:
         return [(x * att).sum(-1) for att in atts]
     eye = torch.eye(heads, dtype=x.dtype, device=x.device)
     matrix = torch.cat(atts).unsqueeze(1) * eye.unsqueeze(2)

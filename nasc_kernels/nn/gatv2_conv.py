@@ -1,13 +1,19 @@
 """PyG's GATv2Conv on the attention kernels."""
 
-from typing import Any
-
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from nasc_kernels.nn.attention import EdgeAttention, attention_reason
-from nasc_kernels.nn.links import read_links
-from nasc_kernels.nn.routing import falls_back, for_pyg, project
+from nasc_kernels.graph.pattern import Edges
+from nasc_kernels.nn.attention import Attended, EdgeAttention, attention_reason
+from nasc_kernels.nn.linear import (
+    project,
+)
+from nasc_kernels.nn.routing import (
+    NodeFeatures,
+    falls_back,
+    sides,
+    sized_for_pyg,
+)
 from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM
 
 
@@ -23,15 +29,16 @@ class GATv2Conv(pyg.GATv2Conv):
 
     def forward(
         self,
-        x: Any,
-        edge_index: Any,
+        x: NodeFeatures,
+        edge_index: Edges,
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
-    ) -> Any:
+    ) -> Attended:
         reason = attention_reason(self, x, edge_index, edge_attr, return_attention_weights)
         if falls_back(self, pyg.GATv2Conv, x, edge_index, reason):
-            return super().forward(x, for_pyg(edge_index), edge_attr, return_attention_weights)
-        sources, targets = (x, x) if isinstance(x, Tensor) else x
+            edge_index, _ = sized_for_pyg(self, x, edge_index)
+            return super().forward(x, edge_index, edge_attr, return_attention_weights)
+        sources, targets = sides(x)
         if targets is None:
             raise ValueError("x[1] is None, but GATv2Conv's score needs the targets' features")
         if edge_attr is not None and self.lin_edge is None:
@@ -42,11 +49,11 @@ class GATv2Conv(pyg.GATv2Conv):
         if not (self.share_weights and isinstance(x, Tensor)):
             x_dst = project(self.lin_r, targets).unflatten(-1, heads)
 
-        call = EdgeAttention(self, x_src, x_dst.size(0), read_links(edge_index).edges)
+        call = EdgeAttention(self, x_src, x_dst, edge_index)
         edge_proj = None
         if edge_attr is not None:
             edge_attr = call.features(edge_attr)
-            if edge_attr.size(1) <= MAX_PROJECTED_EDGE_DIM:
+            if 0 < edge_attr.size(1) <= MAX_PROJECTED_EDGE_DIM:
                 edge_proj = call.projection(edge_attr)
             if edge_proj is None:
                 edge_attr = self.lin_edge(edge_attr)

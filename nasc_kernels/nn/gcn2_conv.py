@@ -1,15 +1,15 @@
 """PyG's GCN2Conv, with the initial residual in the propagation kernel."""
 
-from typing import Any
-
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
+from torch_geometric.typing import Adj, OptTensor
 
-from nasc_kernels.nn.gcn_edges import gcn_options
+from nasc_kernels.backends.interface import wide_dtype
+from nasc_kernels.graph.pattern import Edges
+from nasc_kernels.nn.gcn_edges import gcn_edges_for_pyg, gcn_matrix, gcn_reason
 from nasc_kernels.nn.linear import identity_mapped
-from nasc_kernels.nn.links import densified
-from nasc_kernels.nn.routing import falls_back, for_pyg
+from nasc_kernels.nn.routing import densified, falls_back, stock_forward
 from nasc_kernels.ops.spmm import propagate
 from nasc_kernels.runtime import checks
 
@@ -19,22 +19,43 @@ class GCN2Conv(pyg.GCN2Conv):
 
     # propagate_type: (x: Tensor, edge_weight: OptTensor)
     propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+    _stock_forward = stock_forward(pyg.GCN2Conv)
 
     def forward(
-        self, x: Tensor, x_0: Tensor, edge_index: Any, edge_weight: Tensor | None = None
+        self, x: Tensor, x_0: Tensor, edge_index: Adj, edge_weight: OptTensor = None
     ) -> Tensor:
-        learned = "alpha is a tensor" if isinstance(self.alpha, Tensor) else None
-        if falls_back(self, pyg.GCN2Conv, x, edge_index, learned):
-            return super().forward(x, x_0, for_pyg(edge_index), edge_weight)
+        if not torch.jit.is_scripting():
+            return self._routed(x, x_0, edge_index, edge_weight)
+        return self._stock_forward(x, x_0, edge_index, edge_weight)
+
+    def _routed(
+        self, x: Tensor, x_0: Tensor, edge_index: Edges, edge_weight: Tensor | None
+    ) -> Tensor:
+        reason = self._own_reason(x, x_0) or gcn_reason(self, edge_index, edge_weight)
+        if falls_back(self, pyg.GCN2Conv, x, edge_index, reason):
+            return super().forward(x, x_0, gcn_edges_for_pyg(self, x, edge_index), edge_weight)
         x, x_0 = densified(x), densified(x_0)
-        options, dtype = gcn_options(self, x, edge_index, edge_weight, improved=False)
-        options.update(scale=1.0 - self.alpha, out_dtype=torch.promote_types(dtype, x.dtype))
-        rows = x.size(0) if options["num_targets"] is None else options["num_targets"]
+        matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, improved=False)
+        rows, alpha = matrix.pattern.num_targets, float(self.alpha)
         if x_0.size(0) > rows:
             x_0 = x_0[:rows]
         checks.check_beside("x_0", x_0, x, (rows, x.size(-1)))
-        if self.weight2 is None:
-            mixed = propagate(x, addend=x_0, addend_scale=float(self.alpha), **options)
-            return identity_mapped(mixed, self.weight1, self.beta)
-        out = identity_mapped(propagate(x, **options), self.weight1, self.beta)
-        return out.add_(identity_mapped(x_0, self.weight2, self.beta, self.alpha))
+        is_shared, dtype = self.weight2 is None, torch.promote_types(dtype, x.dtype)
+        addend = x_0 if is_shared else None
+        h = propagate(
+            x, matrix, scale=1 - alpha, addend=addend, addend_scale=alpha, out_dtype=dtype
+        )
+        out = identity_mapped(h, self.weight1, self.beta)
+        # As in PyG, backward keeps a scaled copy, so the caller may change x_0.
+        return out if is_shared else out + identity_mapped(alpha * x_0, self.weight2, self.beta)
+
+    def _own_reason(self, x: Tensor, x_0: Tensor) -> str | None:
+        if isinstance(self.alpha, Tensor):
+            return "alpha is a tensor"
+        if not (isinstance(x, Tensor) and isinstance(x_0, Tensor)) or torch.jit.is_tracing():
+            return None
+        if x_0.dim() != 2 or (1 in x_0.shape and x_0.shape != x.shape):
+            return "x_0 is broadcast"
+        if not x_0.is_floating_point() or wide_dtype(x_0.dtype) != wide_dtype(x.dtype):
+            return f"x_0 has the dtype {x_0.dtype}"
+        return None

@@ -1,13 +1,14 @@
 """PyG's GCNConv on the propagation kernel."""
 
-from typing import Any
-
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
+from torch_geometric.typing import Adj, OptTensor
 
-from nasc_kernels.nn.gcn_edges import gcn_options
-from nasc_kernels.nn.routing import falls_back, for_pyg, project
+from nasc_kernels.graph.pattern import Edges
+from nasc_kernels.nn.gcn_edges import gcn_edges_for_pyg, gcn_matrix, gcn_reason
+from nasc_kernels.nn.linear import project
+from nasc_kernels.nn.routing import falls_back, stock_forward
 from nasc_kernels.ops.spmm import propagate
 
 
@@ -16,13 +17,20 @@ class GCNConv(pyg.GCNConv):
 
     # propagate_type: (x: Tensor, edge_weight: OptTensor)
     propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+    _stock_forward = stock_forward(pyg.GCNConv)
 
-    def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
-        if not isinstance(x, Tensor) or falls_back(self, pyg.GCNConv, x, edge_index):
-            return super().forward(x, for_pyg(edge_index), edge_weight)
-        options, dtype = gcn_options(self, x, edge_index, edge_weight, self.improved)
+    def forward(self, x: Tensor, edge_index: Adj, edge_weight: OptTensor = None) -> Tensor:
+        if not torch.jit.is_scripting():
+            return self._routed(x, edge_index, edge_weight)
+        return self._stock_forward(x, edge_index, edge_weight)
+
+    def _routed(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None) -> Tensor:
+        reason = gcn_reason(self, edge_index, edge_weight)
+        if not isinstance(x, Tensor) or falls_back(self, pyg.GCNConv, x, edge_index, reason):
+            return super().forward(x, gcn_edges_for_pyg(self, x, edge_index), edge_weight)
+        matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, self.improved)
         x = project(self.lin, x)
-        dtype = torch.promote_types(dtype, x.dtype)
-        if self.bias is not None:
-            dtype = torch.promote_types(dtype, self.bias.dtype)
-        return propagate(x, bias=self.bias, out_dtype=dtype, **options)
+        dtype, bias = torch.promote_types(dtype, x.dtype), self.bias
+        if bias is not None:
+            dtype = torch.promote_types(dtype, bias.dtype)
+        return propagate(x, matrix, bias=bias, out_dtype=dtype)

@@ -2,69 +2,105 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import SparseTensor
 
-from nasc_kernels.graph.prepare import ADD, COMPLETE, KEEP, REPLACE, edge_tensor, resolve
-from nasc_kernels.nn.links import read_links
-from nasc_kernels.nn.routing import for_pyg, is_adjacency, is_flipped, takes_mean
+from nasc_kernels.backends.interface import wide_dtype
+from nasc_kernels.graph import Graph
+from nasc_kernels.graph.matrix import Matrix, make_matrix
+from nasc_kernels.graph.pattern import (
+    Edges,
+    Loops,
+    count_edges,
+    count_targets,
+    edge_tensor,
+    for_pyg,
+    is_adjacency,
+    own_size,
+    read_edges,
+    with_loops,
+)
+from nasc_kernels.nn.routing import (
+    is_flipped,
+    takes_mean,
+    unfused_adjacency,
+)
 from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.compat import gcn_cache_name
 
 
-def gcn_options(
-    conv: Any, x: Tensor, edge_index: Any, edge_weight: Tensor | None, improved: bool
-) -> tuple[dict[str, Any], torch.dtype]:
-    """`propagate`'s keywords for this call, and the dtype that PyG's edge weights would have."""
-    normalize, flip = conv.normalize, is_flipped(conv)
-    if normalize:
-        cache = _cached(conv, x, edge_index, edge_weight, improved)
-        if cache is not None:
-            (edge_index, edge_weight), normalize = cache, False
-    links = read_links(edge_index, flip)
-    loops = COMPLETE
-    if is_adjacency(edge_index):
-        edge_weight = links.values
-        loops = REPLACE if isinstance(edge_index, SparseTensor) else ADD
-        if edge_weight is None and improved and normalize:
-            edge_weight = x.new_ones(edge_tensor(links.edges).size(1))
+def gcn_reason(conv: MessagePassing, edge_index: Edges, edge_weight: Tensor | None) -> str | None:
+    """The reasons to fall back that only these layers have."""
+    if isinstance(edge_weight, Tensor) and edge_weight.is_complex():
+        return "edge_weight is complex"
+    return unfused_adjacency(conv, edge_index)
+
+
+def gcn_edges_for_pyg(conv: MessagePassing, x: Tensor, edge_index: Edges) -> Edges:
+    """The edges for PyG's path. A `Graph` is checked as on the kernels."""
+    if isinstance(edge_index, Graph) and isinstance(x, Tensor) and not conv.cached:
+        rows = x.size(conv.node_dim)
+        count_targets(edge_index, rows, rows if conv.normalize else None, flip=is_flipped(conv))
+    return for_pyg(edge_index, sized=True)
+
+
+def gcn_matrix(
+    conv: MessagePassing, x: Tensor, edge_index: Edges, edge_weight: Tensor | None, improved: bool
+) -> tuple[Matrix, torch.dtype]:
+    """This call's matrix, and the dtype that PyG's edge weights would have."""
+    normalize, flip, mean = conv.normalize, is_flipped(conv), takes_mean(conv)
+    if normalize and (cache := _cached(conv, x, edge_index, edge_weight, improved)) is not None:
+        (edge_index, edge_weight), normalize = cache, False
+    fill, has_values = 2.0 if improved else 1.0, is_adjacency(edge_index)
+    loops: Loops = "keep"
+    if normalize and conv.add_self_loops:
+        is_torch_csr = has_values and isinstance(edge_index, Tensor)
+        loops = "add" if is_torch_csr else "replace" if has_values else "complete"
+    # Normalising takes one set of nodes, but PyG sizes the result by an EdgeIndex that fits x.
+    is_sized = isinstance(edge_index, EdgeIndex) and own_size(edge_index)[flip] in (None, x.size(0))
+    x_dst = x if normalize and not is_sized else None
+    pattern, stored = read_edges(edge_index, x, x_dst, flip=flip, loops=loops)
+    if has_values:
+        edge_weight = stored
+        if stored is None and improved and normalize:
+            edge_weight = x.new_ones(count_edges(pattern))
+        if stored is not None and loops == "add" and mean:  # PyG merges the two loops of a node.
+            sources, targets = edge_tensor(pattern.edges)
+            edge_weight = torch.where(sources == targets, stored + fill, stored)
+            pattern = with_loops(pattern, "complete")
+    dtype = x.dtype if normalize else torch.bool  # bool never wins a promotion.
     if isinstance(edge_weight, Tensor):
-        if edge_weight.dim() == 2 and edge_weight.size(1) == 1:
-            edge_weight = edge_weight.squeeze(1)
-        if not (edge_weight.is_floating_point() or edge_weight.is_complex()):
-            edge_weight = edge_weight.to(x.dtype)
-    options = {
-        "edge_index": links.edges,
-        "num_targets": x.size(0) if normalize else links.num_targets,
-        "flip": flip,
-        "loops": loops if normalize and conv.add_self_loops else KEEP,
-        "sym": bool(normalize),
-        "mean": takes_mean(conv),
-        "edge_weight": edge_weight,
-        "fill": 2.0 if improved else 1.0,
-    }
-    if isinstance(edge_weight, Tensor):
-        return options, edge_weight.dtype
-    return options, x.dtype if normalize else torch.bool  # bool never wins a promotion.
+        dtype = edge_weight.dtype if edge_weight.is_floating_point() else dtype
+        edge_weight = _as_vector(edge_weight, x, count_edges(pattern), broadcasts=not normalize)
+    return make_matrix(pattern, x, edge_weight, sym=bool(normalize), mean=mean, fill=fill), dtype
+
+
+def _as_vector(weight: Tensor, x: Tensor, num_edges: int, broadcasts: bool) -> Tensor:
+    """Weights in any of the shapes and dtypes that PyG's `message` takes."""
+    if weight.dim() != 1 and weight.numel() == num_edges:
+        weight = weight.flatten()
+    elif broadcasts and weight.numel() == 1 and num_edges != 1:
+        weight = weight.flatten().expand(num_edges)
+    return weight if weight.is_floating_point() else weight.to(wide_dtype(x.dtype))
 
 
 def _cached(
-    conv: Any, x: Tensor, edge_index: Any, edge_weight: Tensor | None, improved: bool
-) -> tuple[Any, Tensor | None] | None:
+    conv: MessagePassing, x: Tensor, edge_index: Edges, edge_weight: Tensor | None, improved: bool
+) -> tuple[Edges, Tensor | None] | None:
     """The normalised graph in PyG's own cache, which is filled first if the layer asks for it."""
     by_sparse_tensor = isinstance(edge_index, SparseTensor)
-    name = "_cached_adj_t" if by_sparse_tensor else "_cached_edge_index"
+    name = gcn_cache_name(by_sparse_tensor)
     cache = getattr(conv, name)
     if cache is None and conv.cached:
-        edges = resolve(read_links(edge_index).edges, x, x.size(0), x.size(0))
-        if edge_weight is not None and edge_weight.is_floating_point():
-            checks.check_edge_weight(edge_weight, x, edge_tensor(edges).size(1))
-        loops, edge_index = conv.add_self_loops, for_pyg(edge_index)
-        if not is_adjacency(edge_index):
-            edge_index = edge_index.long()  # Older torch cannot scatter by int32.
-        cache = gcn_norm(edge_index, edge_weight, x.size(0), improved, loops, conv.flow, x.dtype)
+        pattern, _ = read_edges(edge_index, x, x)  # Bad edges get our errors, and are not cached.
+        if edge_weight is not None and not is_adjacency(edge_index):
+            vector = _as_vector(edge_weight, x, count_edges(pattern), broadcasts=False)
+            checks.check_beside("edge_weight", vector, x, (count_edges(pattern),), checks.FLOATS)
+        loops, edges = conv.add_self_loops, for_pyg(edge_index)
+        cache = gcn_norm(edges, edge_weight, x.size(0), improved, loops, conv.flow, x.dtype)
         setattr(conv, name, cache)
     return (cache, None) if by_sparse_tensor and cache is not None else cache

@@ -1,35 +1,43 @@
 """NASC: a graph convolution with a neighbour-aware skip connection."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.nn.resolver import activation_resolver, normalization_resolver
-from torch_geometric.typing import OptTensor, SparseTensor
-from torch_geometric.utils import to_edge_index
+from torch_geometric.typing import OptTensor
 
-from nasc_kernels.graph import Graph
-from nasc_kernels.graph.prepare import COMPLETE, KEEP
-from nasc_kernels.nn.links import read_links
-from nasc_kernels.nn.routing import (
-    falls_back,
-    for_pyg,
-    is_adjacency,
-    is_flipped,
+from nasc_kernels.graph.matrix import make_matrix
+from nasc_kernels.graph.pattern import (
+    Edges,
+    Loops,
+    as_edge_index,
+    read_edges,
+    without_size,
+)
+from nasc_kernels.nn.blocks import padded_to, target_features
+from nasc_kernels.nn.linear import (
     is_plain_linear,
     is_plain_relu,
     products_are_plain,
     project,
 )
+from nasc_kernels.nn.routing import (
+    NodeFeatures,
+    falls_back,
+    is_flipped,
+    sides,
+)
 from nasc_kernels.ops.epilogue import epilogue
 from nasc_kernels.ops.nasc_layer import nasc_layer
 from nasc_kernels.ops.nasc_propagate import propagate_with_skip, shares_of
-from nasc_kernels.ops.skip import Shares, SkipArgs, skip_args, targets_of
+from nasc_kernels.ops.skip import Shares, SkipArgs, skip_args, split_sides, targets_of
 from nasc_kernels.ops.spmm import propagate
 from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.replay import as_in_forward
 
 
 class NASCConv(MessagePassing):
@@ -109,29 +117,31 @@ class NASCConv(MessagePassing):
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()
 
-    def forward(self, x: Any, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
-        reason = None if is_plain_linear(self.lin_gate) else "lin_gate is wrapped or has hooks"
+    def forward(
+        self, x: NodeFeatures, edge_index: Edges, edge_weight: Tensor | None = None
+    ) -> Tensor:
+        edge_index = without_size(edge_index)
+        plain_gate = as_in_forward("plain gate", self, is_plain_linear(self.lin_gate))
+        reason = None if plain_gate else "lin_gate is wrapped or has hooks"
         if falls_back(self, NASCConv, x, edge_index, reason):
             return self._unfused(x, edge_index, edge_weight)
-        links = read_links(edge_index)
-        edge_weight = links.values if edge_weight is None else edge_weight
-        sources = x[0] if isinstance(x, (tuple, list)) else x
-        checks.check_features("x", sources)
-        checks.check_beside("x", sources, sources, (None, self.in_channels))
-        norm = ("sym" if self.backbone == "gcn" else "mean") if self.normalize else None
-        loops = COMPLETE if norm == "sym" else KEEP
-        args = skip_args(x, links.edges, self._shares(), norm, loops, edge_weight, is_flipped(self))
-        if args.sym and args.num_targets > args.num_sources:
-            raise ValueError(
-                f"backbone='gcn' takes the targets to be the first sources, but there are "
-                f"{args.num_targets} targets and {args.num_sources} sources; use backbone='sage'"
-            )
+        x_src, x_dst = split_sides(x)
+        checks.check_beside("x", x_src, x_src, (None, self.in_channels))
+        sym = self.normalize and self.backbone == "gcn"
+        loops: Loops = "complete" if sym else "keep"
+        pattern, stored = read_edges(edge_index, x_src, x_dst, None, is_flipped(self), loops)
+        self._check_sides(pattern.num_sources, pattern.num_targets)
+        weight = stored if edge_weight is None else edge_weight
+        matrix = make_matrix(pattern, x_src, weight, sym=sym, mean=self.normalize and not sym)
+        args = skip_args(x_src, x_dst, matrix, self._shares())
 
-        relu = is_plain_relu(self.act)
+        relu, is_one_op = as_in_forward("steps", self, self._steps(x_src))
         dropout = self.dropout if self.training else 0.0
-        if (relu or self.act is None) and self._is_one_op():
-            root_weight = None if self.lin_root is None else self.lin_root.weight
-            return nasc_layer(args, self.lin.weight, root_weight, self.lin.bias, relu, dropout)
+        if is_one_op:
+            lin, root = self.lin, None if self.lin_root is None else self.lin_root.weight
+            return nasc_layer(
+                args, lin.weight, root_weight=root, bias=lin.bias, relu=relu, dropout=dropout
+            )
 
         h, skip = self._propagate_and_skip(args)
         y = self._transform(h, None if self.lin_root is None else targets_of(args), not relu)
@@ -152,48 +162,54 @@ class NASCConv(MessagePassing):
     def _shares(self) -> Shares:
         if self.skip != "nasc":
             return float(self.skip == "res"), 0.0
-        alpha: Any = self.alpha if self.lin_gate is None else self.lin_gate.weight
-        return shares_of(alpha)
+        return shares_of(
+            cast("float | None", self.alpha) if self.lin_gate is None else self.lin_gate.weight
+        )
 
-    def _is_one_op(self) -> bool:
-        """Whether nothing stands between, or listens to, the steps of the layer."""
+    def _check_sides(self, num_sources: int, num_targets: int) -> None:
+        if self.normalize and self.backbone == "gcn" and num_targets > num_sources:
+            raise ValueError(
+                f"backbone='gcn' takes the targets to be the first sources, but there are "
+                f"{num_targets} targets and {num_sources} sources; use backbone='sage'"
+            )
+
+    def _steps(self, x: Tensor) -> tuple[bool, bool]:
+        """Whether the activation is a plain ReLU, and whether nothing stands between the steps."""
+        relu = is_plain_relu(self.act)
         direct = self.norm is None and self.lin_skip is None and not self.dense
-        return direct and products_are_plain(self.lin, self.lin_root)
+        direct = direct and (relu or self.act is None)
+        return relu, direct and products_are_plain(x, self.lin, self.lin_root)
 
     def _propagate_and_skip(self, args: SkipArgs) -> tuple[Tensor, Tensor | None]:
         if self.skip == "nasc":
             return propagate_with_skip(args)
-        names = ("num_targets", "flip", "loops", "sym", "mean", "edge_weight")
-        h = propagate(args.x, args.edges, **{name: getattr(args, name) for name in names})
+        h = propagate(args.x, args.matrix)
         return h, targets_of(args) if self.skip == "res" else None
 
-    def _transform(self, h: Tensor, x_dst: Any, with_act: bool) -> Tensor:
+    def _transform(self, h: Tensor, x_dst: Tensor | None, with_act: bool) -> Tensor:
         y = project(self.lin, h)
-        if self.lin_root is not None:
+        if self.lin_root is not None and x_dst is not None:
             y = y + project(self.lin_root, x_dst)
         if self.norm is not None:
             y = self.norm(y)
         return self.act(y) if with_act and self.act is not None else y
 
-    def _unfused(self, x: Any, edge_index: Any, edge_weight: Tensor | None) -> Tensor:
+    def _unfused(self, x: NodeFeatures, edge_index: Edges, edge_weight: Tensor | None) -> Tensor:
         """The same function through PyG's message passing, for its hooks and explainers."""
-        x_src, x_dst = x if isinstance(x, (tuple, list)) else (x, None)
-        rows = x_src.size(-2)
-        if is_adjacency(edge_index):
-            rows = edge_index.size(0)
-            edge_index, values = _as_edge_index(edge_index)
-            edge_weight = values if edge_weight is None else edge_weight
-        elif isinstance(edge_index, Graph):
-            rows = read_links(edge_index, is_flipped(self)).num_targets
-        x_dst = x_src[..., :rows, :] if x_dst is None else x_dst
-        edge_index = for_pyg(edge_index)
-        # Both ends are numbered in one square graph, whose first rows are the targets.
-        size = max(x_src.size(-2), x_dst.size(-2))
+        x_src, x_dst = (x, None) if isinstance(x, Tensor) else sides(x)
+        if x_src.dim() < 2 or not x_src.is_floating_point():
+            checks.check_features("x", x_src)
+        x_dst = target_features(x_src, x_dst, edge_index, is_flipped(self))
+        self._check_sides(x_src.size(-2), x_dst.size(-2))
+        edge_index, stored = as_edge_index(edge_index)
+        edge_weight, padded = (
+            stored if edge_weight is None else edge_weight,
+            padded_to(x_src, x_dst),
+        )
         if self.backbone == "gcn" and self.normalize:
             edge_index, edge_weight = gcn_norm(
-                edge_index, edge_weight, size, flow=self.flow, dtype=x_src.dtype
+                edge_index, edge_weight, padded.size(-2), flow=self.flow, dtype=x_src.dtype
             )
-        padded = torch.nn.functional.pad(x_src, (0, 0, 0, size - x_src.size(-2)))
         # propagate_type: (x: Tensor, edge_weight: OptTensor)
         h = self.propagate(edge_index, x=padded, edge_weight=edge_weight)[..., : x_dst.size(-2), :]
 
@@ -211,9 +227,3 @@ class NASCConv(MessagePassing):
         if self.dense:
             return torch.cat([y, skip], dim=-1)
         return y + (skip if self.lin_skip is None else self.lin_skip(skip))
-
-
-def _as_edge_index(adj_t: Any) -> tuple[Tensor, Tensor | None]:
-    edge_index, values = to_edge_index(adj_t)
-    stored = not isinstance(adj_t, SparseTensor) or adj_t.has_value()
-    return edge_index.flip(0), values if stored else None

@@ -2,108 +2,122 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import FunctionType
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as torch_module
-from torch_geometric.nn import Linear, MessagePassing
+from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
-from torch_geometric.typing import SparseTensor
 
 from nasc_kernels.graph import Graph
-from nasc_kernels.ops.products import linear
-from nasc_kernels.runtime.compat import in_autocast, in_transform, is_traced
+from nasc_kernels.graph.pattern import (
+    Edges,
+    Sizes,
+    adjacency_reason,
+    count_targets,
+    for_pyg,
+    is_adjacency,
+    own_size,
+)
+from nasc_kernels.runtime.checks import FLOATS
+from nasc_kernels.runtime.compat import has_hooks, in_transform, message_hooks, portable_reason
 from nasc_kernels.runtime.records import record_fallback
+from nasc_kernels.runtime.replay import as_in_forward
+
+NodeFeatures = Tensor | Sequence[Tensor | None]  # Of all nodes, or of the sources and the targets.
 
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 _DRIVERS = ("propagate", "edge_updater")
-_HOOKS = tuple(
-    f"_{step}_forward_{kind}"
-    for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
-    for kind in ("pre_hooks", "hooks")
-)
 
 
 def falls_back(
-    conv: MessagePassing, base: type, x: Any, edge_index: Any, own_reason: str | None = None
+    conv: MessagePassing,
+    base: type,
+    x: NodeFeatures,
+    edge_index: Edges,
+    own_reason: str | None = None,
 ) -> bool:
     """Whether this call must take PyG's path; if so, the reason is recorded.
 
     `base` is the class whose message passing the kernels compute, and `own_reason` a reason that
     only this kind of layer has. Options can change after construction, so each call asks anew.
     """
-    reason = _layer_reason(conv, base) or _input_reason(conv, x, edge_index) or own_reason
+    reason = (
+        portable_reason()
+        or as_in_forward("reason", conv, _layer_reason(conv, base))
+        or _input_reason(conv, x, edge_index)
+        or own_reason
+    )
     if reason is not None:
         record_fallback(f"{type(conv).__name__}: {reason}")
     return reason is not None
 
 
-def for_pyg(edge_index: Any) -> Any:
-    """The edges in a form that PyG's path takes."""
-    return edge_index.edge_index if isinstance(edge_index, Graph) else edge_index
+def reversed_bipartite(
+    conv: MessagePassing, x: NodeFeatures, edge_index: Edges, size: Sizes
+) -> str | None:
+    """A reason to fall back: PyG then sizes the result by the sources, whatever the targets."""
+    if not is_flipped(conv):
+        return None
+    x_src, x_dst = sides(x)
+    rows = [x_src.size(0), None if x_dst is None else x_dst.size(0), *(size or ())]
+    if x_dst is None or isinstance(edge_index, Graph):
+        rows += own_size(edge_index)
+    if any(count is not None and count != rows[0] for count in rows):
+        return "flow='target_to_source' between node sets of different sizes"
+    return None
+
+
+def unfused_adjacency(conv: MessagePassing, edge_index: Edges) -> str | None:
+    """A reason to fall back: without its sparse product, PyG reads other weights than `adj_t`'s."""
+    return "adj_t with `fuse` off" if not conv.fuse and is_adjacency(edge_index) else None
+
+
+def sized_for_pyg(
+    conv: MessagePassing, x: NodeFeatures, edge_index: Edges, size: Sizes = None
+) -> tuple[Edges, Sizes]:
+    """`edge_index` and `size` for a bipartite layer of PyG's. A `Graph` is checked, as if fused."""
+    if not isinstance(edge_index, Graph):
+        return for_pyg(edge_index), size
+    x_src, x_dst = sides(x)
+    dst_rows = None if x_dst is None else x_dst.size(conv.node_dim)
+    count_targets(edge_index, x_src.size(conv.node_dim), dst_rows, size)
+    return edge_index.edge_index, own_size(edge_index)
+
+
+def stock_forward(base: type[MessagePassing]) -> Callable[..., Tensor]:
+    """PyG's `forward` under another name, since TorchScript cannot compile `super()`."""
+    forward = base.forward
+    copy = FunctionType(
+        forward.__code__, forward.__globals__, "_stock_forward", forward.__defaults__
+    )
+    copy.__annotations__ = forward.__annotations__
+    return copy
+
+
+def sides(x: NodeFeatures) -> tuple[Tensor, Tensor | None]:
+    """The features of the sources and of the targets, as PyG's layers read `x`."""
+    x_src, x_dst = (x, x) if isinstance(x, Tensor) else x
+    if not isinstance(x_src, Tensor):
+        raise TypeError(f"x[0] must be a tensor, got {type(x_src).__name__}")
+    return x_src, x_dst
+
+
+def densified(x: Tensor) -> Tensor:
+    # Not `to_dense` on all: compiled by torch 2.7, that drops a dense tensor's gradient.
+    return x if x.layout == torch.strided else x.to_dense()
 
 
 def takes_mean(conv: MessagePassing) -> bool:
-    return _acts_as(conv.aggr_module, MeanAggregation)
+    return acts_as(conv.aggr_module, MeanAggregation)
 
 
 def is_flipped(conv: MessagePassing) -> bool:
     return bool(conv.flow == "target_to_source")
 
 
-def is_adjacency(edge_index: Any) -> bool:
-    """Whether the edges come as a sparse `adj_t`."""
-    if isinstance(edge_index, Tensor):
-        return edge_index.layout != torch.strided
-    return isinstance(edge_index, SparseTensor)
-
-
-def is_plain_linear(module: torch.nn.Module | None) -> bool:
-    """Whether reading this module's weights is the same as calling it. None counts as plain."""
-    if module is None:
-        return True
-    stock = _acts_as(module, Linear) or _acts_as(module, torch.nn.Linear)
-    watched = (
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
-    return stock and not watched and not _has_hooks(module) and _is_dense(module.weight)
-
-
-def products_are_plain(lin: Any, lin_root: Any) -> bool:
-    """Whether an op may compute `lin(h) + lin_root(x)` itself, from the weights."""
-    plain = is_plain_linear(lin) and is_plain_linear(lin_root) and not in_autocast()
-    return plain and (lin_root is None or lin_root.bias is None)
-
-
-def project(lin: Any, x: Tensor) -> Tensor:
-    """`lin(x)`, by a faster product than torch's where there is one."""
-    direct = x.is_cpu and not is_traced(x) and is_plain_linear(lin)
-    return linear(x, lin.weight, lin.bias) if direct else lin(x)
-
-
-def is_plain_relu(module: Any) -> bool:
-    return _acts_as(module, torch.nn.ReLU) and not _has_hooks(module)
-
-
-def _has_hooks(module: torch.nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
-def _is_dense(weight: Any) -> bool:
-    """A tensor subclass, such as a quantised weight, may define only what a linear layer calls."""
-    return torch.compiler.is_compiling() or type(weight) in (Tensor, torch.nn.Parameter)
-
-
-def _acts_as(module: torch.nn.Module | None, cls: Any) -> bool:
+def acts_as(module: object, cls: type[torch.nn.Module]) -> bool:
     # Not a test of the exact type: torch.export stands subclasses in for shared modules.
     inherited = isinstance(module, cls) and type(module).forward is cls.forward
     return inherited and "forward" not in module.__dict__
@@ -114,12 +128,11 @@ def _layer_reason(conv: MessagePassing, base: type) -> str | None:
         return "explain is on"
     if conv.decomposed_layers != 1:
         return f"decomposed_layers is {conv.decomposed_layers}"
-    if not (_acts_as(conv.aggr_module, SumAggregation) or takes_mean(conv)):
+    if not (acts_as(conv.aggr_module, SumAggregation) or takes_mean(conv)):
         return f"aggr is {conv.aggr}"
-    for hooks in _HOOKS:
-        if getattr(conv, hooks):
-            return f"it has {hooks[1:]}"
-    if _has_hooks(conv.aggr_module):
+    if kind := message_hooks(conv):
+        return f"it has {kind}"
+    if has_hooks(conv.aggr_module):
         return "aggr_module has hooks"
     cls = type(conv)
     for step in _STEPS:
@@ -133,20 +146,18 @@ def _layer_reason(conv: MessagePassing, base: type) -> str | None:
     return None
 
 
-def _input_reason(conv: MessagePassing, x: Any, edge_index: Any) -> str | None:
+def _input_reason(conv: MessagePassing, x: NodeFeatures, edge_index: Edges) -> str | None:
     if in_transform():
         return "under a torch.func transform or forward-mode AD"
-    pair = x if isinstance(x, (tuple, list)) else (x,)
-    for features in pair:
-        if isinstance(features, Tensor) and features.dim() > 2:
+    for features in x if isinstance(x, (tuple, list)) else (x,):
+        if not isinstance(features, Tensor):
+            continue
+        if features.dim() != 2:
             return f"x has {features.dim()} dimensions"
+        if features.dtype not in FLOATS:
+            return f"x has the dtype {features.dtype}"
+        if features.size(1) == 0 or conv.__dict__.get("out_channels") == 0:
+            return "there are no channels"
     if conv.node_dim not in (0, -2):
         return f"node_dim is {conv.node_dim}"
-    if is_adjacency(edge_index):
-        if is_flipped(conv):
-            return "adj_t with flow='target_to_source'"
-        if isinstance(edge_index, Tensor) and edge_index.layout != torch.sparse_csr:
-            return f"adj_t has the layout {edge_index.layout}"
-        if edge_index.dim() != 2:
-            return "adj_t has vector values or a batch dimension"
-    return None
+    return adjacency_reason(edge_index, is_flipped(conv)) if is_adjacency(edge_index) else None

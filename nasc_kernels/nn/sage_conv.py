@@ -1,26 +1,40 @@
 """PyG's SAGEConv on the propagation kernel."""
 
-from typing import Any
-
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
-from torch_geometric.typing import SparseTensor
+from torch_geometric.typing import Adj, OptPairTensor, Size, SparseTensor
 
-from nasc_kernels.graph.prepare import KEEP
-from nasc_kernels.nn.links import count_targets, densified, read_links, reversed_bipartite
-from nasc_kernels.nn.routing import (
-    falls_back,
-    for_pyg,
+from nasc_kernels.graph.matrix import make_matrix
+from nasc_kernels.graph.pattern import (
+    Edges,
+    Pattern,
+    Sizes,
     is_adjacency,
-    is_flipped,
+    read_edges,
+)
+from nasc_kernels.nn.linear import (
     products_are_plain,
     project,
+)
+from nasc_kernels.nn.routing import (
+    NodeFeatures,
+    densified,
+    falls_back,
+    is_flipped,
+    reversed_bipartite,
+    sides,
+    sized_for_pyg,
+    stock_forward,
     takes_mean,
+    unfused_adjacency,
 )
 from nasc_kernels.ops.nasc_layer import nasc_layer
 from nasc_kernels.ops.skip import skip_args
 from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.compat import is_traced
+from nasc_kernels.runtime.replay import as_in_forward
 
 
 class SAGEConv(pyg.SAGEConv):
@@ -28,46 +42,52 @@ class SAGEConv(pyg.SAGEConv):
 
     # propagate_type: (x: OptPairTensor)
     propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+    _stock_forward = stock_forward(pyg.SAGEConv)
 
-    def forward(self, x: Any, edge_index: Any, size: tuple[int, int] | None = None) -> Tensor:
-        flip = is_flipped(self)
-        if falls_back(self, pyg.SAGEConv, x, edge_index, reversed_bipartite(flip, x, size)):
-            return super().forward(x, for_pyg(edge_index), size)
-        x_src, x_dst = (x, x) if isinstance(x, Tensor) else x
+    def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
+        if not torch.jit.is_scripting():
+            return self._routed(x, edge_index, size)
+        return self._stock_forward(x, edge_index, size)
+
+    def _routed(self, x: NodeFeatures, edge_index: Edges, size: Sizes) -> Tensor:
+        reason = reversed_bipartite(self, x, edge_index, size)
+        if falls_back(
+            self, pyg.SAGEConv, x, edge_index, reason or unfused_adjacency(self, edge_index)
+        ):
+            return super().forward(x, *sized_for_pyg(self, x, edge_index, size))
+        x_src, x_dst = sides(x)
         if self.project and hasattr(self, "lin"):
             x_src = self.lin(x_src).relu()
-        links = read_links(edge_index, flip)
-        num_targets = links.num_targets
-        if num_targets is None or not is_adjacency(edge_index):
-            num_targets = count_targets(x_src, x_dst, size, links, flip)
-        weight = None if isinstance(edge_index, SparseTensor) else links.values
-        mean, lin_r = (
-            takes_mean(self),
-            self.lin_r if self.root_weight and x_dst is not None else None,
-        )
         x_src = densified(x_src)
-        if lin_r is not None and self._is_one_op(x_src, x_dst, num_targets):
-            norm = "mean" if mean else None
-            args = skip_args((x_src, x_dst), links.edges, (0.0, 0.0), norm, KEEP, weight, flip)
-            out = nasc_layer(args, self.lin_l.weight, lin_r.weight, self.lin_l.bias, False, 0.0)
+        sizing = None if is_adjacency(edge_index) else x_dst  # PyG broadcasts it beside `adj_t`.
+        pattern, stored = read_edges(edge_index, x_src, sizing, size, is_flipped(self))
+        weight = None if isinstance(edge_index, SparseTensor) else stored
+        matrix = make_matrix(pattern, x_src, weight, mean=takes_mean(self))
+        lin_l, lin_r = self.lin_l, self.lin_r if self.root_weight else None
+        if lin_r is None or x_dst is None:
+            out = project(lin_l, propagate(x_src, matrix))
+        elif as_in_forward("one op", self, _is_one_op(x_src, x_dst, pattern, lin_l, lin_r)):
+            checks.check_features("x", x_src)
+            skip = skip_args(x_src, x_dst, matrix, (0.0, 0.0))
+            out = nasc_layer(skip, lin_l.weight, root_weight=lin_r.weight, bias=lin_l.bias)
         else:
-            out = propagate(
-                x_src,
-                links.edges,
-                num_targets=num_targets,
-                flip=flip,
-                mean=mean,
-                edge_weight=weight,
-            )
-            out = project(self.lin_l, out)
-            out = out if lin_r is None else out + project(lin_r, x_dst)
+            out = project(lin_l, propagate(x_src, matrix)) + project(lin_r, x_dst)
         return torch.nn.functional.normalize(out, dim=-1) if self.normalize else out
 
-    def _is_one_op(self, x_src: Tensor, x_dst: Tensor, num_targets: int) -> bool:
-        """Whether this call is a NASC layer without activation or skip, which sums in place."""
-        return (
-            x_dst.layout == torch.strided
-            and x_dst.shape[1:] == x_src.shape[1:]
-            and x_dst.size(0) == num_targets
-            and products_are_plain(self.lin_l, self.lin_r)
-        )
+
+def _is_one_op(
+    x_src: Tensor, x_dst: Tensor, pattern: Pattern, lin_l: pyg.Linear, lin_r: pyg.Linear
+) -> bool:
+    """Whether this call is a NASC layer without activation or skip, which sums in place."""
+    if x_dst.layout != torch.strided or not products_are_plain(x_src, lin_l, lin_r):
+        return False
+    if x_dst.shape != (pattern.num_targets, x_src.size(1)) or x_dst.dtype != x_src.dtype:
+        return False
+    if x_dst.device != x_src.device:
+        return False
+    # That op saves both sides for backward. PyG saves only the targets, and only for `lin_r`,
+    # which leaves its caller free to change the rest in place.
+    if not torch.is_grad_enabled() or is_traced(x_src):
+        return True
+    is_shared = x_dst is x_src or x_dst.untyped_storage() is x_src.untyped_storage()
+    return is_shared and lin_r.weight.requires_grad

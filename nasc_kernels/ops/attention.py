@@ -6,20 +6,30 @@ sum. Nothing of size edges × channels is stored, and the output is not saved.
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch_geometric.utils import scatter, softmax
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Attention, Backend, cast, wide_dtype
-from nasc_kernels.graph import Graph
-from nasc_kernels.graph.prepare import KEEP, REPLACE, Topology, edge_tensor, resolve
+from nasc_kernels.graph.pattern import (
+    Edges,
+    Pattern,
+    check_pattern,
+    count_edges,
+    count_loops,
+    read_edges,
+)
+from nasc_kernels.graph.prepare import looked_up, prepare_pattern
+from nasc_kernels.ops import portable
 from nasc_kernels.runtime import checks
-from nasc_kernels.runtime.op import Grads, Op, Tensors
+from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
 from nasc_kernels.runtime.registration import register
-from nasc_kernels.runtime.seeds import draw_seed, dropout_of
+from nasc_kernels.runtime.seeds import check_seed, draw_seed, dropout_of
 
 MAX_PROJECTED_EDGE_DIM = 16
 
@@ -30,7 +40,7 @@ def gatv2_aggregate(
     x_src: Tensor,
     x_dst: Tensor,
     att: Tensor,
-    edge_index: Tensor | Graph,
+    edge_index: Edges,
     *,
     negative_slope: float = 0.2,
     dropout: float = 0.0,
@@ -43,7 +53,7 @@ def gatv2_aggregate(
         x_src: `[sources, heads, channels]`.
         x_dst: `[targets, heads, channels]`.
         att: `[heads, channels]`, or PyG's `[1, heads, channels]`.
-        edge_index: A `[2, edges]` tensor or a `Graph`.
+        edge_index: A `[2, edges]` tensor, a `Graph` or a CSR `adj_t`.
         negative_slope: LeakyReLU's slope.
         dropout: The rate at which attention weights are dropped; pass 0 in evaluation.
         self_loops: Whether to replace the graph's loops with one on each of the first
@@ -53,16 +63,15 @@ def gatv2_aggregate(
     Returns:
         `[targets, heads, channels]`, in the wider of the dtypes of `x_src` and `att`.
     """
-    return attend(
-        x_src, None, x_dst, att, edge_index, negative_slope, dropout, self_loops, bias=bias
-    )[0]
+    pattern = _read(edge_index, x_src, "x_dst", x_dst, _AXES, self_loops)
+    return attend(x_src, None, x_dst, att, pattern, negative_slope, dropout, bias=bias)[0]
 
 
 def gat_aggregate(
     x_src: Tensor,
     score_src: Tensor,
     score_dst: Tensor,
-    edge_index: Tensor | Graph,
+    edge_index: Edges,
     *,
     negative_slope: float = 0.2,
     dropout: float = 0.0,
@@ -74,30 +83,27 @@ def gat_aggregate(
     `score_src` is `[sources, heads]` and `score_dst` is `[targets, heads]`. The rest is as in
     `gatv2_aggregate`.
     """
-    return attend(
-        x_src,
-        score_src,
-        score_dst,
-        None,
-        edge_index,
-        negative_slope,
-        dropout,
-        self_loops,
-        bias=bias,
-    )[0]
+    pattern = _read(edge_index, x_src, "score_dst", score_dst, _AXES[:2], self_loops)
+    return attend(x_src, score_src, score_dst, None, pattern, negative_slope, dropout, bias=bias)[0]
+
+
+def _read(
+    edge_index: Edges, x_src: Tensor, name: str, of_dst: Tensor, axes: Sequence[str], loops: bool
+) -> Pattern:
+    checks.check_features("x_src", x_src, _AXES)
+    checks.check_features(name, of_dst, axes)
+    return read_edges(edge_index, x_src, of_dst, loops="replace" if loops else "keep")[0]
 
 
 def attend(
     x_src: Tensor,
     key_src: Tensor | None,
     key_dst: Tensor,
-    att: Any,
-    edge_index: Tensor | Graph,
+    att: Tensor | None,
+    pattern: Pattern,
     slope: float,
     dropout: float,
-    self_loops: bool,
     *,
-    flip: bool = False,
     edge_attr: Tensor | None = None,
     edge_proj: Tensor | None = None,
     bias: Tensor | None = None,
@@ -108,10 +114,10 @@ def attend(
 
     `edge_attr` and the returned weights have a row for each given edge, then for each added loop.
     """
-    checks.check_features("x_src", x_src, _AXES)
+    checks.check_features("x_src", x_src, _AXES, pattern.num_sources)
     checks.check_number("negative_slope", slope)
     _, heads, width = x_src.shape
-    wide = wide_dtype(x_src.dtype)
+    wide, targets = wide_dtype(x_src.dtype), pattern.num_targets
 
     def widened(name: str, tensor: Tensor | None, *shape: int | None) -> Tensor | None:
         if tensor is not None:
@@ -119,27 +125,25 @@ def attend(
         return None if tensor is None else cast(tensor, wide)
 
     if key_src is None:
-        checks.check_beside("x_dst", key_dst, x_src, (None, heads, width), (x_src.dtype,))
+        checks.check_beside("x_dst", key_dst, x_src, (targets, heads, width), (x_src.dtype,))
         if isinstance(att, Tensor) and att.dim() == 3 and att.size(0) == 1:
             att = att.squeeze(0)
         checks.check_beside("att", att, x_src, (heads, width))
+        assert att is not None
         out_dtype = torch.promote_types(x_src.dtype, att.dtype)
         att, edge_width = cast(att, wide), heads * width
     else:
         checks.check_beside("score_src", key_src, x_src, (x_src.size(0), heads))
-        checks.check_beside("score_dst", key_dst, x_src, (None, heads))
+        checks.check_beside("score_dst", key_dst, x_src, (targets, heads))
         out_dtype = torch.promote_types(x_src.dtype, key_src.dtype)
         key_src, key_dst, edge_width = cast(key_src, wide), cast(key_dst, wide), heads
-    sizes = x_src.size(0), key_dst.size(0)
-    edges = resolve(edge_index, x_src, *sizes, flip)
-    loops = REPLACE if self_loops else KEEP
     if edge_proj is not None:
         checks.check_beside("edge_proj", edge_proj, x_src, (None, edge_width))
         edge_proj, edge_width = cast(edge_proj, wide), edge_proj.size(0)
     if edge_attr is not None:
-        edge_attr = widened("edge_attr", edge_attr, _num_ids(edges, loops, *sizes), edge_width)
+        edge_attr = widened("edge_attr", edge_attr, _num_ids(pattern), edge_width)
     if addend is not None:
-        checks.check_beside("addend", addend, x_src, (sizes[1], heads, width))
+        checks.check_beside("addend", addend, x_src, (targets, heads, width))
     args = _Args(
         x_src=x_src,
         key_src=key_src,
@@ -150,18 +154,14 @@ def attend(
         bias=widened("bias", bias, heads * width),
         addend=addend,
         seed=draw_seed(dropout, x_src.device),
-        edges=edges,
-        num_sources=sizes[0],
-        num_targets=sizes[1],
-        flip=flip,
-        loops=loops,
+        pattern=pattern,
         slope=float(slope),
         p=float(dropout),
         with_weights=with_weights,
         out_dtype=out_dtype,
         backend=backends.chosen(),
     )
-    out, weights, _ = _op(args)
+    out, weights, *_ = _op(args)
     assert out is not None
     return out, weights.to(out_dtype) if weights is not None and with_weights else None
 
@@ -176,11 +176,7 @@ class _Args(NamedTuple):
     bias: Tensor | None
     addend: Tensor | None
     seed: Tensor | None
-    edges: Tensor | Graph
-    num_sources: int
-    num_targets: int
-    flip: bool
-    loops: str
+    pattern: Pattern
     slope: float
     p: float
     with_weights: bool
@@ -188,9 +184,37 @@ class _Args(NamedTuple):
     backend: str
 
 
-def _num_ids(edges: Tensor | Graph, loops: str, num_sources: int, num_targets: int) -> int:
-    num_edges = edge_tensor(edges).size(1)
-    return num_edges if loops == KEEP else num_edges + torch.sym_min(num_sources, num_targets)
+def _num_ids(pattern: Pattern) -> int:
+    return count_edges(pattern) + count_loops(pattern)
+
+
+def _check(a: _Args) -> None:
+    x = a.x_src
+    checks.check_features("x_src", x, _AXES)
+    check_pattern(a.pattern, x)
+    (sources, heads, width), targets, wide = x.shape, a.pattern.num_targets, (wide_dtype(x.dtype),)
+    if (a.att is None) == (a.key_src is None):
+        raise ValueError("exactly one of att, for GATv2, and key_src, for GAT, must be given")
+    if a.att is None:
+        checks.check_beside("key_src", a.key_src, x, (sources, heads), wide)
+        checks.check_beside("key_dst", a.key_dst, x, (targets, heads), wide)
+    else:
+        checks.check_beside("att", a.att, x, (heads, width), wide)
+        checks.check_beside("key_dst", a.key_dst, x, (targets, heads, width), (x.dtype,))
+    edge_width = heads if a.att is None else heads * width
+    if a.edge_proj is not None:
+        checks.check_beside("edge_proj", a.edge_proj, x, (None, edge_width), wide)
+        edge_width = a.edge_proj.size(0)
+        if a.att is None or a.edge_attr is None or not 0 < edge_width <= MAX_PROJECTED_EDGE_DIM:
+            raise ValueError(
+                f"edge_proj needs att, edge_attr and 1 to {MAX_PROJECTED_EDGE_DIM} rows, "
+                f"got {edge_width} rows"
+            )
+    checks.check_optional("edge_attr", a.edge_attr, x, (_num_ids(a.pattern), edge_width), wide)
+    checks.check_optional("bias", a.bias, x, (heads * width,), wide)
+    checks.check_optional("addend", a.addend, x, (targets, heads, width))
+    check_seed(a.p, a.seed, x)
+    checks.check_out_dtype(a.out_dtype, x)
 
 
 def _inputs(a: _Args) -> Attention:
@@ -202,24 +226,33 @@ def _needs_ids(a: _Args) -> bool:
 
 
 def _forward(backend: Backend, a: _Args) -> Tensors:
-    csr = Topology(backend, a).csr(False, _needs_ids(a))
+    csr = prepare_pattern(backend, a.pattern, False, _needs_ids(a))
     out, stats, weights = backend.attention(
         csr, _inputs(a), a.bias, a.addend, a.out_dtype, a.with_weights
     )
     return out, weights, stats
 
 
-def _fake(a: _Args) -> Tensors:
-    _, heads, width = a.x_src.shape
-    wide, num_ids = (
-        wide_dtype(a.x_src.dtype),
-        _num_ids(a.edges, a.loops, a.num_sources, a.num_targets),
-    )
-    return (
-        a.x_src.new_empty(a.num_targets, heads, width, dtype=a.out_dtype),
-        a.x_src.new_empty(num_ids, heads, dtype=wide) if a.with_weights else None,
-        a.x_src.new_empty(a.num_targets, heads, 2, dtype=wide),
-    )
+def _outputs(a: _Args) -> list[Output | None]:
+    (_, heads, width), wide = a.x_src.shape, wide_dtype(a.x_src.dtype)
+    return [
+        Output((a.pattern.num_targets, heads, width), a.out_dtype),
+        Output((_num_ids(a.pattern), heads), wide) if a.with_weights else None,
+        Output((a.pattern.num_targets, heads, 2), wide),
+    ]
+
+
+def _portable(a: _Args) -> Tensors:
+    """The public ops' options. Layers, which have more, take PyG's path where this runs."""
+    (sources, targets, _), wide = portable.entries(a.pattern), wide_dtype(a.x_src.dtype)
+    x_j = a.x_src.to(wide).index_select(0, sources)
+    key_j = x_j if a.key_src is None else a.key_src.index_select(0, sources)
+    score = functional.leaky_relu(key_j + a.key_dst.index_select(0, targets), a.slope)
+    score = score if a.att is None else (score * a.att).sum(2)
+    weights = softmax(score, targets, num_nodes=a.pattern.num_targets)
+    weights = functional.dropout(weights, a.p, a.seed is not None)
+    out = scatter(x_j * weights.unsqueeze(2), targets, 0, a.pattern.num_targets)
+    return (out if a.bias is None else out + a.bias.view(out.shape[1:])).to(a.out_dtype), None
 
 
 def _backward(
@@ -228,12 +261,13 @@ def _backward(
     (stats,), (grad, grad_weights) = outputs, grads
     assert stats is not None
     if grad is None:
-        grad = a.x_src.new_zeros(a.num_targets, *a.x_src.shape[1:])
+        grad = a.x_src.new_zeros(a.pattern.num_targets, *a.x_src.shape[1:])
     result: Grads = {"addend": None if a.addend is None else grad.to(a.addend.dtype)}
     if "bias" in needs:
         result["bias"] = grad.sum(0, dtype=stats.dtype).view(-1)
-    topology = Topology(backend, a)
-    by_target, by_source = (topology.csr(side, _needs_ids(a)) for side in (False, True))
+    pattern, with_ids = looked_up(a.pattern), _needs_ids(a)
+    by_target = prepare_pattern(backend, pattern, False, with_ids)
+    by_source = prepare_pattern(backend, pattern, True, with_ids)
     found = backend.attention_backward(
         by_target, by_source, _inputs(a), stats, grad, grad_weights if a.with_weights else None
     )
@@ -244,11 +278,13 @@ _op = register(
     Op(
         "attention",
         _Args,
+        check=_check,
+        outputs=_outputs,
         forward=_forward,
-        fake=_fake,
+        portable=_portable,
         backward=_backward,
         differentiable=2,
         saved_outputs=[2],
-        unsaved=lambda a: ("bias", "addend"),
+        unsaved=lambda a, needs: ("bias", "addend"),
     )
 )

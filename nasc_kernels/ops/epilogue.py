@@ -11,9 +11,9 @@ from torch import Tensor
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, Dropout, Mix
 from nasc_kernels.runtime import checks
-from nasc_kernels.runtime.op import Grads, Op, Tensors
+from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
 from nasc_kernels.runtime.registration import register
-from nasc_kernels.runtime.seeds import draw_seed, dropout_of
+from nasc_kernels.runtime.seeds import check_seed, draw_seed, dropout_of
 
 
 def epilogue(
@@ -31,8 +31,8 @@ def epilogue(
     return out
 
 
-def fake_bits(like: Tensor, rows: int, width: int) -> Tensor:
-    return like.new_empty(rows, (width + 7) // 8, dtype=torch.uint8)
+def bits_output(rows: int, width: int) -> Output:
+    return Output((rows, (width + 7) // 8), torch.uint8)
 
 
 def masked_grad(
@@ -52,6 +52,19 @@ class _Args(NamedTuple):
 
 def _out_dtype(a: _Args) -> torch.dtype:
     return a.y.dtype if a.addend is None else torch.promote_types(a.y.dtype, a.addend.dtype)
+
+
+def _check(a: _Args) -> None:
+    checks.check_features("y", a.y)
+    checks.check_optional("addend", a.addend, a.y, a.y.shape)
+    check_seed(a.p, a.seed, a.y)
+    if not a.relu and a.seed is None:
+        raise ValueError("epilogue needs relu or a seed, or it has no bits to return")
+
+
+def _portable(a: _Args) -> Tensors:
+    out = torch.nn.functional.dropout(a.y.relu() if a.relu else a.y, a.p, a.seed is not None)
+    return [out if a.addend is None else out + a.addend]
 
 
 def _forward(backend: Backend, a: _Args) -> Tensors:
@@ -74,12 +87,14 @@ _op = register(
     Op(
         "epilogue",
         _Args,
+        check=_check,
+        outputs=lambda a: [Output(a.y.shape, _out_dtype(a)), bits_output(*a.y.shape)],
         forward=_forward,
-        fake=lambda a: [a.y.new_empty(a.y.shape, dtype=_out_dtype(a)), fake_bits(a.y, *a.y.shape)],
+        portable=_portable,
         backward=_backward,
         differentiable=1,
         saved_outputs=[1],
-        unsaved=lambda a: ("y", "addend"),
+        unsaved=lambda a, needs: ("y", "addend"),
         is_layer=False,
         piecewise_linear=True,
     )

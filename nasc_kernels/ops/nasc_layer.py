@@ -7,142 +7,159 @@ h, the gate's logits and one bit an element.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from nasc_kernels.backends.interface import Backend, Layer, Mix, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
-from nasc_kernels.graph.matrix import Adjacency
-from nasc_kernels.ops.epilogue import fake_bits, masked_grad
+from nasc_kernels.graph.matrix import prepare
+from nasc_kernels.ops.epilogue import bits_output, masked_grad
 from nasc_kernels.ops.products import product
 from nasc_kernels.ops.skip import (
     RowGrads,
     SkipArgs,
-    fake_logits,
+    check_skip_args,
     grad_buffers,
+    h_output,
+    logits_output,
     mix_backward,
     propagate_and_gate,
     propagate_back,
     targets_of,
 )
 from nasc_kernels.runtime import checks
-from nasc_kernels.runtime.op import Grads, Op, Tensors
+from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
 from nasc_kernels.runtime.registration import register
-from nasc_kernels.runtime.seeds import draw_seed, dropout_of
+from nasc_kernels.runtime.seeds import check_seed, draw_seed, dropout_of
 
 # Backward takes the targets in blocks, so that its temporaries stay small and, on a CPU, in cache.
 _BLOCK_BYTES = {True: 2 << 20, False: 128 << 20}  # By `is_cpu`.
 _MIN_ROWS = 4096
 
 _PARAMETERS_OF_Y = frozenset({"weight", "root_weight", "bias"})
-_OWN_FIELDS = {
-    "weight": "Tensor",
-    "root_weight": "Tensor | None",
-    "bias": "Tensor | None",
-    "seed": "Tensor | None",
-    "p": "float",
-    "relu": "bool",
-}
-_make_tuple: Any = NamedTuple
-_Args = _make_tuple("_Args", [*SkipArgs.__annotations__.items(), *_OWN_FIELDS.items()])
+
+
+class _Args(NamedTuple):
+    skip: SkipArgs
+    weight: Tensor
+    root_weight: Tensor | None
+    bias: Tensor | None
+    seed: Tensor | None
+    p: float
+    relu: bool
 
 
 def nasc_layer(
-    args: SkipArgs,
+    skip: SkipArgs,
     weight: Tensor,
-    root_weight: Tensor | None,
-    bias: Tensor | None,
-    relu: bool,
-    dropout: float,
+    *,
+    root_weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    relu: bool = False,
+    dropout: float = 0.0,
 ) -> Tensor:
     """Run the layer. With a skip term the weights must be square."""
-    x, width = args.x, args.x.size(1)
-    checks.check_beside(
-        "lin.weight", weight, x, (width if _has_skip(args) else None, width), (x.dtype,)
-    )
-    if root_weight is not None:
-        checks.check_beside("lin_root.weight", root_weight, x, weight.shape, (x.dtype,))
+    x = skip.x
+    _check_weights(skip, weight, root_weight)
     if bias is not None:
         checks.check_beside("lin.bias", bias, x, weight.shape[:1])
         bias = cast(bias, wide_dtype(x.dtype))
     seed = draw_seed(dropout, x.device)
-    out = _op(_Args(*args, weight, root_weight, bias, seed, float(dropout), relu))[0]
+    out = _op(_Args(skip, weight, root_weight, bias, seed, float(dropout), relu))[0]
     assert out is not None
     return out
 
 
-def _has_skip(a: Any) -> bool:
-    return a.gate is not None or a.x_share != 0 or a.h_share != 0
+def _check_weights(skip: SkipArgs, weight: Tensor, root_weight: Tensor | None) -> None:
+    x, width = skip.x, skip.x.size(1)
+    shape = (width if _has_skip(skip) else None, width)
+    checks.check_beside("lin.weight", weight, x, shape, (x.dtype,))
+    checks.check_optional("lin_root.weight", root_weight, x, weight.shape, (x.dtype,))
 
 
-def _has_bits(a: Any) -> bool:
+def _check(a: _Args) -> None:
+    x = a.skip.x
+    check_skip_args(a.skip)
+    _check_weights(a.skip, a.weight, a.root_weight)
+    checks.check_width("the rows of weight", a.weight.size(0))
+    checks.check_optional("bias", a.bias, x, a.weight.shape[:1], (wide_dtype(x.dtype),))
+    check_seed(a.p, a.seed, x)
+
+
+def _has_skip(skip: SkipArgs) -> bool:
+    return skip.gate is not None or skip.x_share != 0 or skip.h_share != 0
+
+
+def _has_bits(a: _Args) -> bool:
     return a.relu or a.seed is not None
 
 
-def _as_one_kernel(backend: Any, a: Any) -> Layer | None:
-    """The layer as the CPU's kernel for all its steps takes it, if that kernel is to run."""
-    if backend.NAME != "cpu" or not backend.layer_pays(a.num_targets, a.weight):
+def _as_one_kernel(backend: Backend, a: _Args) -> Layer | None:
+    """The layer as a kernel for all its steps takes it, if that kernel is to run."""
+    skip = a.skip
+    if not backend.layer_pays(skip.matrix.pattern.num_targets, a.weight):
         return None
-    if a.gate is not None and a.gate.size(0) != 1:
+    if skip.gate is not None and skip.gate.size(0) != 1:
         return None
-    dropout = dropout_of(a.p, a.seed)
-    return Layer(a.weight, a.root_weight, a.bias, a.gate, a.x_share, a.h_share, a.relu, dropout)
+    mixing = skip.gate, skip.x_share, skip.h_share
+    return Layer(a.weight, a.root_weight, a.bias, *mixing, a.relu, dropout_of(a.p, a.seed))
 
 
-def _forward(backend: Any, a: Any) -> Tensors:
+def _forward(backend: Backend, a: _Args) -> Tensors:
+    skip, x_dst, mix = a.skip, targets_of(a.skip), None
     if layer := _as_one_kernel(backend, a):
-        return backend.layer(*Adjacency(backend, a).matrix(), a.x, targets_of(a), layer)
-    h, _, logits = propagate_and_gate(backend, a, with_skip=False)
-    x_dst, mix = targets_of(a), None
+        return backend.layer(*prepare(backend, skip.matrix, skip.x.dtype), skip.x, x_dst, layer)
+    h, _, logits = propagate_and_gate(backend, skip, with_skip=False)
     # Where the bias is all that the epilogue would do, the product adds it.
-    is_affine = not (_has_bits(a) or _has_skip(a)) and h.dtype == wide_dtype(h.dtype)
+    is_affine = not (_has_bits(a) or _has_skip(skip)) and h.dtype == wide_dtype(h.dtype)
     y = product(backend, h, a.weight.T, a.bias if is_affine else None)
     if a.root_weight is not None:
         y = product(backend, x_dst, a.root_weight.T, y, out=y)
     if is_affine:
         return y, h, None, None
-    if _has_skip(a):
-        uses_h = a.gate is not None or a.h_share != 0
-        mix = Mix(x_dst, h if uses_h else None, logits, a.x_share, a.h_share)
+    if _has_skip(skip):
+        uses_h = skip.gate is not None or skip.h_share != 0
+        mix = Mix(x_dst, h if uses_h else None, logits, skip.x_share, skip.h_share)
     out, bits = backend.epilogue(y, a.bias, a.relu, dropout_of(a.p, a.seed), mix, y.dtype, y)
     return out, h, logits, bits
 
 
-def _fake(a: Any) -> Tensors:
-    shape = (a.num_targets, a.weight.size(0))
-    bits = fake_bits(a.x, *shape) if _has_bits(a) else None
-    return a.x.new_empty(shape), a.x.new_empty(a.num_targets, a.x.size(1)), fake_logits(a), bits
+def _outputs(a: _Args) -> list[Output | None]:
+    shape = (a.skip.matrix.pattern.num_targets, a.weight.size(0))
+    bits = bits_output(*shape) if _has_bits(a) else None
+    return [Output(shape, a.skip.x.dtype), h_output(a.skip), logits_output(a.skip), bits]
 
 
 def _backward(
-    backend: Any, a: Any, outputs: Tensors, grads: Tensors, needs: Collection[str]
+    backend: Backend, a: _Args, outputs: Tensors, grads: Tensors, needs: Collection[str]
 ) -> Grads:
     (grad,), (h, logits, bits) = grads, outputs
     assert grad is not None and h is not None
-    logits, bits = None if a.gate is None else logits, bits if _has_bits(a) else None
-    x_dst, to_h, to_x = targets_of(a), None, None
+    skip, x_dst, to_h, to_x = a.skip, targets_of(a.skip), None, None
+    logits, bits = None if skip.gate is None else logits, bits if _has_bits(a) else None
     if not _PARAMETERS_OF_Y.issuperset(needs):
-        to_h, (grad_x, to_x) = empty(h.shape, h), grad_buffers(a)
+        to_h, (grad_x, to_x) = empty(h.shape, h), grad_buffers(skip)
     if layer := _as_one_kernel(backend, a):
-        mix = Mix(x_dst, h, logits, a.x_share, a.h_share)
-        result = backend.layer_backward(layer, grad, bits, mix, to_h, to_x, needs)
+        mix = Mix(x_dst, h, logits, skip.x_share, skip.h_share)
+        result: Grads = {**backend.layer_backward(layer, grad, bits, mix, to_h, to_x, needs)}
     else:
         result = _by_blocks(backend, a, _Block(grad, bits, x_dst, h, logits, to_h, to_x), needs)
     if to_h is None or to_x is None:
         return result
-    direct, share = (grad, a.x_share) if _passes_through(a) else (to_x, 1.0)
+    direct, share = (grad, skip.x_share) if _passes_through(a) else (to_x, 1.0)
     rows = RowGrads(to_h, direct if share else None, share, result.get("gate"))
-    return propagate_back(backend, a, needs, rows, (grad_x, to_x)) | result
+    return propagate_back(backend, skip, needs, rows, (grad_x, to_x)) | result
 
 
-def _by_blocks(backend: Backend, a: Any, whole: _Block, needs: Collection[str]) -> Grads:
+def _by_blocks(backend: Backend, a: _Args, whole: _Block, needs: Collection[str]) -> Grads:
     h, sums = whole.h, dict[str, Tensor]()
     row_bytes = max(h.size(1), whole.grad.size(1)) * h.itemsize
     for block in whole.split(max(_BLOCK_BYTES[h.is_cpu] // row_bytes, _MIN_ROWS)):
         for name, term in _block_backward(backend, a, block, needs).items():
             sums[name] = sums[name].add_(term) if name in sums else cast(term, wide_dtype(h.dtype))
-    return {name: cast(total, getattr(a, name).dtype) for name, total in sums.items()}
+    owners = {name: a.skip if name == "gate" else a for name in sums}
+    return {name: cast(total, getattr(owners[name], name).dtype) for name, total in sums.items()}
 
 
 class _Block(NamedTuple):
@@ -162,17 +179,16 @@ class _Block(NamedTuple):
             yield self
             return
         for start in range(0, rows, size):
-            parts: list[Any] = [t if t is None else t[start : start + size] for t in self]
-            yield _Block(*parts)
+            yield _Block._make(t if t is None else t[start : start + size] for t in self)
 
 
-def _passes_through(a: Any) -> bool:
+def _passes_through(a: _Args) -> bool:
     """Whether the targets' gradient is only a share of the output's, which then needs no copy."""
-    return a.gate is None and a.root_weight is None
+    return a.skip.gate is None and a.root_weight is None
 
 
 def _block_backward(
-    backend: Backend, a: Any, block: _Block, needs: Collection[str]
+    backend: Backend, a: _Args, block: _Block, needs: Collection[str]
 ) -> dict[str, Tensor]:
     """Fill `to_h` and `to_x`, and return the block's terms of the parameters' gradients."""
     grad, bits, x, h, logits, to_h, to_x = block
@@ -188,7 +204,7 @@ def _block_backward(
     if to_h is None or to_x is None:
         return terms
     product(backend, grad_y, a.weight, out=to_h)
-    found = mix_backward(backend, a, Mix(x, h, logits), grad, to_h, to_h, to_x)
+    found = mix_backward(backend, a.skip, Mix(x, h, logits), grad, to_h, to_h, to_x)
     if found.h is not to_h:
         to_h.copy_(found.h)
     if found.gate is not None:
@@ -204,8 +220,10 @@ _op = register(
     Op(
         "nasc_layer",
         _Args,
+        check=_check,
+        outputs=_outputs,
         forward=_forward,
-        fake=_fake,
+        portable=None,
         backward=_backward,
         differentiable=1,
         saved_outputs=[1, 2, 3],

@@ -4,20 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import torch
 from torch import Tensor
 
 from nasc_kernels.backends.interface import Backend, Mix
-from nasc_kernels.graph import Graph
+from nasc_kernels.backends.reference.epilogue import skip_term
+from nasc_kernels.graph.matrix import make_matrix
+from nasc_kernels.graph.pattern import (
+    Edges,
+    read_edges,
+    without_size,
+)
+from nasc_kernels.ops import portable
 from nasc_kernels.ops.skip import (
     RowGrads,
     Shares,
     SkipArgs,
-    fake_logits,
+    check_skip_args,
     grad_buffers,
+    h_output,
+    logits_output,
     mix_backward,
     propagate_and_gate,
     propagate_back,
     skip_args,
+    split_sides,
     targets_of,
 )
 from nasc_kernels.ops.spmm import loops_for
@@ -28,7 +39,7 @@ from nasc_kernels.runtime.registration import register
 
 def nasc_propagate(
     x: Tensor | tuple[Tensor, Tensor],
-    edge_index: Tensor | Graph,
+    edge_index: Edges,
     alpha: Tensor | float | None = None,
     *,
     norm: str | None = "sym",
@@ -40,7 +51,7 @@ def nasc_propagate(
     Args:
         x: `[nodes, channels]`, or a (source, target) pair. With one tensor and a `Graph` that
             has fewer targets than sources, the targets are the first rows.
-        edge_index: A `[2, edges]` tensor or a `Graph`.
+        edge_index: A `[2, edges]` tensor, a `Graph` or a CSR `adj_t`.
         alpha: A number; None for the unweighted `x + h`; or the weight of the gate
             `α = sigmoid([x, h] weightᵀ)`, which is `[1, 2 * channels]` for one α a node and
             `[channels, 2 * channels]` for one a node and channel.
@@ -50,8 +61,12 @@ def nasc_propagate(
         Two `[targets, channels]` tensors in `x`'s dtype.
     """
     checks.check_norm(norm)
+    x_src, x_dst = split_sides(x)
     loops = loops_for(norm, self_loops)
-    return propagate_with_skip(skip_args(x, edge_index, shares_of(alpha), norm, loops, edge_weight))
+    pattern, stored = read_edges(without_size(edge_index), x_src, x_dst, loops=loops)
+    weight = stored if edge_weight is None else edge_weight
+    matrix = make_matrix(pattern, x_src, weight, sym=norm == "sym", mean=norm == "mean")
+    return propagate_with_skip(skip_args(x_src, x_dst, matrix, shares_of(alpha)))
 
 
 def shares_of(alpha: Tensor | float | None) -> Shares:
@@ -64,14 +79,21 @@ def shares_of(alpha: Tensor | float | None) -> Shares:
 
 
 def propagate_with_skip(args: SkipArgs) -> tuple[Tensor, Tensor]:
-    h, skip, _ = _op(args)
+    h, skip, *_ = _op(args)
     assert h is not None and skip is not None
     return h, skip
 
 
-def _fake(a: SkipArgs) -> Tensors:
-    shape = (a.num_targets, a.x.size(1))
-    return [a.x.new_empty(shape), a.x.new_empty(shape), fake_logits(a)]
+def _portable(a: SkipArgs) -> Tensors:
+    h = portable.multiply(a.matrix, a.x)
+    x_dst = targets_of(a).to(h.dtype)
+    logits = None if a.gate is None else torch.cat([x_dst, h], dim=1) @ a.gate.to(h.dtype).T
+    skip = skip_term(Mix(x_dst, h, logits, a.x_share, a.h_share))
+    return h.to(a.x.dtype), skip.to(a.x.dtype)
+
+
+def _unsaved(a: SkipArgs, needs: Collection[str]) -> Collection[str]:
+    return ("x", "x_dst") if a.gate is None and "edge_weight" not in needs else ()
 
 
 def _backward(
@@ -92,11 +114,13 @@ _op = register(
     Op(
         "nasc_propagate",
         SkipArgs,
+        check=check_skip_args,
+        outputs=lambda a: [h_output(a), h_output(a), logits_output(a)],
         forward=lambda backend, a: propagate_and_gate(backend, a, with_skip=True),
-        fake=_fake,
+        portable=_portable,
         backward=_backward,
         differentiable=2,
         saved_outputs=[0, 2],
-        unsaved=lambda a: ("x", "x_dst") if a.gate is None and a.keep else (),
+        unsaved=_unsaved,
     )
 )

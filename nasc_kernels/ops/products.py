@@ -7,20 +7,28 @@ fp32 product is the faster one, that runs.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nasc_kernels import backends
+from nasc_kernels.backends.interface import Backend
 from nasc_kernels.backends.memory import empty
-from nasc_kernels.runtime.compat import emulated_cpu_dtypes, in_autocast, in_transform, is_traced
+from nasc_kernels.runtime.compat import (
+    emulated_cpu_dtypes,
+    has_memory,
+    in_autocast,
+    in_transform,
+    is_traced,
+)
 
 _EMULATED = emulated_cpu_dtypes()
 
 
 def product(
-    backend: Any,
+    backend: Backend,
     left: Tensor,
     right: Tensor,
     addend: Tensor | None = None,
@@ -38,7 +46,7 @@ def product(
         return result.to(dtype) if out is None or watched else out.copy_(result)
     if watched:
         out = None
-    elif dtype == torch.float32 and _kernel_pays(backend, left, right.size(1)):
+    elif dtype == torch.float32 and backend.product_pays(left, right.size(1)):
         return backend.product(left, right, addend, share, out)
     elif out is None:
         out = empty((left.size(0), right.size(1)), left)
@@ -51,8 +59,8 @@ def _beats_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether `linear` has a faster way than torch's. Unfit operands get torch's error."""
     if is_traced(x) or not x.is_cpu or x.layout != torch.strided or x.dim() != 2:
         return False
-    has_kernel = x.dtype == torch.float32 and _kernel_pays(_backend_for(x), x, weight.size(0))
-    if not (has_kernel or x.dtype in _EMULATED) or in_autocast() or in_transform():
+    has_kernel = x.dtype == torch.float32 and _backend_for(x).product_pays(x, weight.size(0))
+    if not (has_kernel or x.dtype in _EMULATED) or in_autocast(x) or in_transform():
         return False
     fits = _fits(weight, x, (weight.size(0), x.size(1)))
     return fits and (bias is None or _fits(bias, x, weight.shape[:1]))
@@ -61,7 +69,7 @@ def _beats_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
     if _beats_torch(x, weight, bias):
-        return _Linear.apply(x, weight, bias)
+        return _Linear.apply(x, weight.T, bias)
     return torch.nn.functional.linear(x, weight, bias)
 
 
@@ -70,28 +78,27 @@ def _fits(tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> bool:
     return plain and tensor.dtype == x.dtype and tensor.shape == shape
 
 
-def _backend_for(x: Tensor) -> Any:
+def _backend_for(x: Tensor) -> Backend:
     return backends.select(backends.chosen(), "cpu", x.dtype)
 
 
-def _kernel_pays(backend: Any, left: Tensor, cols: int) -> bool:
-    return backend.NAME == "cpu" and backend.product_pays(left, cols)
-
-
 class _Linear(torch.autograd.Function):
-    """It saves the factors as they are, where plain autograd would save their wide copies."""
+    """It saves just what torch's `linear` does, so either may stand in for the other."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, transposed: Tensor, bias: Tensor | None) -> Tensor:
         ctx.backend, needs = _backend_for(x), ctx.needs_input_grad
-        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
-        return product(ctx.backend, x, weight.T, bias)
+        ctx.order = -1 if bias is None else 1  # `mm` saves its factors in reverse, `addmm` not.
+        factors = x if needs[1] else None, transposed if needs[0] else None
+        ctx.save_for_backward(*factors[:: ctx.order])
+        return product(ctx.backend, x, transposed, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        (x, transposed), needs = ctx.saved_tensors[:: ctx.order], ctx.needs_input_grad
+        multiply = partial(product, ctx.backend) if has_memory(grad) else torch.mm
         return (
-            product(ctx.backend, grad, weight) if needs[0] else None,
-            product(ctx.backend, grad.T, x) if needs[1] else None,
+            multiply(grad, transposed.T) if needs[0] else None,
+            multiply(grad.T, x).T if needs[1] else None,
             grad.sum(0) if needs[2] else None,
         )

@@ -1,13 +1,13 @@
 """What `nasc_propagate` and `nasc_layer` share: h and the skip term `α x + (1 − α) h`.
 
-Their arguments begin with the fields of `SkipArgs`. Without `x_dst` the targets are the first rows
+Their arguments are, or hold, `SkipArgs`. Without `x_dst` the targets are the first rows
 of `x`, and their gradient is summed in the transposed propagation instead of by autograd.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +15,14 @@ from torch import Tensor
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, Mix, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
-from nasc_kernels.graph import Graph
-from nasc_kernels.graph.matrix import Adjacency, may_keep
-from nasc_kernels.graph.prepare import edge_tensor, resolve
+from nasc_kernels.graph.matrix import Matrix, check_matrix, prepare
+from nasc_kernels.graph.pattern import (
+    Pattern,
+)
 from nasc_kernels.ops.products import product
+from nasc_kernels.ops.spmm import transposed_form
 from nasc_kernels.runtime import checks
-from nasc_kernels.runtime.op import Grads
+from nasc_kernels.runtime.op import Grads, Output
 
 # The gate's weight, or the constant shares of x and h.
 Shares = Tensor | tuple[float, float]
@@ -30,44 +32,36 @@ class SkipArgs(NamedTuple):
     x: Tensor
     x_dst: Tensor | None
     gate: Tensor | None
-    edge_weight: Tensor | None
-    edges: Tensor | Graph
-    num_sources: int
-    num_targets: int
-    flip: bool
-    loops: str
-    sym: bool
-    mean: bool
-    fill: float
-    keep: bool
+    matrix: Matrix
     x_share: float
     h_share: float
     backend: str
 
 
-def skip_args(
-    x: Tensor | tuple[Tensor, Tensor],
-    edge_index: Tensor | Graph,
-    shares: Shares,
-    norm: str | None,
-    loops: str,
-    edge_weight: Tensor | None,
-    flip: bool = False,
-) -> SkipArgs:
-    """Check the arguments and put them in order."""
+def split_sides(x: Tensor | Sequence[Tensor | None]) -> tuple[Tensor, Tensor | None]:
+    """The checked features of the sources, and of the targets if those are given apart."""
     if isinstance(x, (tuple, list)) and len(x) != 2:
         raise ValueError(f"x must be a tensor or a (source, target) pair, got {len(x)} items")
-    x, x_dst = x if isinstance(x, (tuple, list)) else (x, None)
-    checks.check_features("x", x)
-    num_targets, width = x.shape
-    if x_dst is not None:
-        checks.check_beside("x[1]", x_dst, x, (None, width), (x.dtype,))
-        num_targets = x_dst.size(0)
-    elif isinstance(edge_index, Graph):
-        stated = edge_index.num_sources if flip else edge_index.num_targets
-        num_targets = min(stated, num_targets)
-    edges = resolve(edge_index, x, x.size(0), num_targets, flip)
-    checks.check_edge_weight(edge_weight, x, edge_tensor(edges).size(1))
+    x_src, x_dst = x if isinstance(x, (tuple, list)) else (x, None)
+    checks.check_features("x", x_src)
+    checks.check_optional("x[1]", x_dst, x_src, (None, x_src.size(1)), (x_src.dtype,))
+    return x_src, x_dst
+
+
+def check_first_rows(num_targets: int, num_sources: int) -> None:
+    """Without features of their own, the targets are the first sources."""
+    if num_targets > num_sources:
+        raise ValueError(
+            f"edge_index has {num_targets} targets but x has only {num_sources} rows: "
+            "pass x as a (source, target) pair"
+        )
+
+
+def skip_args(x: Tensor, x_dst: Tensor | None, matrix: Matrix, shares: Shares) -> SkipArgs:
+    """Put features from `split_sides`, and the matrix that was read with them, in order."""
+    width = x.size(1)
+    if x_dst is None:
+        check_first_rows(matrix.pattern.num_targets, x.size(0))
     gate = None
     if isinstance(shares, Tensor):
         checks.check_beside("alpha", shares, x, (None, 2 * width))
@@ -75,49 +69,57 @@ def skip_args(
             raise ValueError(f"alpha must have 1 or {width} rows, got {list(shares.shape)}")
         gate = cast(shares, wide_dtype(x.dtype) if shares.size(0) == 1 else x.dtype)
         shares = (0.0, 0.0)
-    return SkipArgs(
-        x=x,
-        x_dst=None if x_dst is x else x_dst,
-        gate=gate,
-        edge_weight=edge_weight,
-        edges=edges,
-        num_sources=x.size(0),
-        num_targets=num_targets,
-        flip=flip,
-        loops=loops,
-        sym=norm == "sym",
-        mean=norm == "mean",
-        fill=1.0,
-        keep=may_keep(edge_weight),
-        x_share=shares[0],
-        h_share=shares[1],
-        backend=backends.chosen(),
-    )
+    return SkipArgs(x, None if x_dst is x else x_dst, gate, matrix, *shares, backends.chosen())
 
 
-def targets_of(a: Any) -> Tensor:
-    if a.x_dst is not None:
-        return a.x_dst
-    return a.x if a.num_targets == a.num_sources else a.x[: a.num_targets]
+def check_skip_args(a: SkipArgs) -> None:
+    """For a registered op, whose caller may pass anything."""
+    checks.check_features("x", a.x)
+    check_matrix(a.matrix, a.x)
+    rows, width = a.matrix.pattern.num_targets, a.x.size(1)
+    checks.check_optional("x_dst", a.x_dst, a.x, (rows, width), (a.x.dtype,))
+    if a.x_dst is None:
+        check_first_rows(rows, a.x.size(0))
+    if a.gate is not None:
+        by_node = a.gate.shape[:1] == (1,)
+        dtype = wide_dtype(a.x.dtype) if by_node else a.x.dtype
+        checks.check_beside("gate", a.gate, a.x, (1 if by_node else width, 2 * width), (dtype,))
+        if a.x_share or a.h_share:
+            raise ValueError("x_share and h_share must be 0 beside a gate")
 
 
-def fake_logits(a: Any) -> Tensor | None:
+def targets_of(a: SkipArgs) -> Tensor:
+    return _first_rows(a.x, a.matrix.pattern) if a.x_dst is None else a.x_dst
+
+
+def _first_rows(rows: Tensor, pattern: Pattern) -> Tensor:
+    if not torch.jit.is_tracing() and pattern.num_targets == pattern.num_sources:
+        return rows
+    return rows[: pattern.num_targets]
+
+
+def h_output(a: SkipArgs) -> Output:
+    return Output((a.matrix.pattern.num_targets, a.x.size(1)), a.x.dtype)
+
+
+def logits_output(a: SkipArgs) -> Output | None:
     if a.gate is None:
         return None
-    return a.gate.new_empty(a.num_targets, *(() if a.gate.size(0) == 1 else a.gate.shape[:1]))
+    by_channel = () if a.gate.size(0) == 1 else a.gate.shape[:1]
+    return Output((a.matrix.pattern.num_targets, *by_channel), a.gate.dtype)
 
 
 def propagate_and_gate(
-    backend: Backend, a: Any, with_skip: bool
+    backend: Backend, a: SkipArgs, with_skip: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """h, the skip term if asked for, and the gate's logits if there is a gate."""
-    matrix, x_dst = Adjacency(backend, a).matrix(), targets_of(a)
+    form, x_dst = prepare(backend, a.matrix, a.x.dtype), targets_of(a)
     if a.gate is None and not with_skip:
-        return backend.propagate(*matrix, a.x, a.x.dtype), None, None
+        return backend.propagate(*form, a.x, a.x.dtype), None, None
     if a.gate is None or a.gate.size(0) == 1:
         gate = None if a.gate is None else a.gate.view(-1)
-        return backend.propagate_mix(*matrix, a.x, x_dst, gate, a.x_share, a.h_share, with_skip)
-    h = backend.propagate(*matrix, a.x, a.x.dtype)
+        return backend.propagate_mix(*form, a.x, x_dst, gate, a.x_share, a.h_share, with_skip)
+    h = backend.propagate(*form, a.x, a.x.dtype)
     gate_x, gate_h = a.gate.chunk(2, dim=1)
     logits = product(backend, x_dst, gate_x.T)
     logits = product(backend, h, gate_h.T, logits, out=logits)
@@ -133,17 +135,17 @@ class RowGrads(NamedTuple):
     gate: Tensor | None
 
 
-def grad_buffers(a: Any) -> tuple[Tensor, Tensor]:
+def grad_buffers(a: SkipArgs) -> tuple[Tensor, Tensor]:
     """Room for the gradient of `x` and for that of the targets, which may be its first rows."""
     grad_x = empty(a.x.shape, a.x)
     if a.x_dst is not None:
         return grad_x, empty(a.x_dst.shape, a.x_dst)
-    return grad_x, grad_x if a.num_targets == a.num_sources else grad_x[: a.num_targets]
+    return grad_x, _first_rows(grad_x, a.matrix.pattern)
 
 
 def mix_backward(
     backend: Backend,
-    a: Any,
+    a: SkipArgs,
     mix: Mix,
     grad_skip: Tensor,
     grad_h: Tensor | None,
@@ -158,23 +160,27 @@ def mix_backward(
             grad_h = torch.add(grad_h, grad_skip, alpha=a.h_share, out=reuse_h)
         return RowGrads(grad_h, grad_skip if a.x_share != 0 else None, a.x_share, None)
     weight = a.gate.view(-1) if a.gate.size(0) == 1 else None
-    to_h, to_x, third = backend.gate_backward(grad_skip, grad_h, mix, weight, reuse_h, reuse_x)
+    to_h, to_x, to_gate = backend.gate_backward(grad_skip, grad_h, mix, weight, reuse_h, reuse_x)
     if weight is not None:
-        return RowGrads(to_h, to_x, 1.0, third.view(1, -1))
+        return RowGrads(to_h, to_x, 1.0, to_gate.view(1, -1))
     gate_x, gate_h = a.gate.chunk(2, dim=1)
     assert mix.h is not None
     grad_gate = torch.cat(
-        [product(backend, third.T, mix.x), product(backend, third.T, mix.h)], dim=1
+        [product(backend, to_gate.T, mix.x), product(backend, to_gate.T, mix.h)], dim=1
     )
     to_h, to_x = (
-        product(backend, third, gate_h, to_h, out=to_h),
-        product(backend, third, gate_x, to_x, out=to_x),
+        product(backend, to_gate, gate_h, to_h, out=to_h),
+        product(backend, to_gate, gate_x, to_x, out=to_x),
     )
     return RowGrads(to_h, to_x, 1.0, grad_gate)
 
 
 def propagate_back(
-    backend: Backend, a: Any, needs: Collection[str], rows: RowGrads, buffers: tuple[Tensor, Tensor]
+    backend: Backend,
+    a: SkipArgs,
+    needs: Collection[str],
+    rows: RowGrads,
+    buffers: tuple[Tensor, Tensor],
 ) -> Grads:
     """The gradients of `x`, `x_dst`, `gate` and `edge_weight`."""
     (grad_h, direct, share, grad_gate), (grad_x, own_rows) = rows, buffers
@@ -187,11 +193,7 @@ def propagate_back(
         elif share != 1:
             direct = torch.mul(direct, share, out=own_rows)
         result["x_dst"], direct = direct, None
-    adjacency = Adjacency(backend, a)
-    if "edge_weight" in needs:
-        result["edge_weight"] = adjacency.weight_grad(grad_h, a.x)
-    if "x" in needs:
-        result["x"] = backend.propagate(
-            *adjacency.matrix(True), grad_h, a.x.dtype, 1.0, None, direct, share, grad_x
-        )
+    form, result["edge_weight"] = transposed_form(backend, a.matrix, a.x, grad_h, needs)
+    if form is not None:
+        result["x"] = backend.propagate(*form, grad_h, a.x.dtype, 1.0, None, direct, share, grad_x)
     return result

@@ -12,18 +12,24 @@ import torch
 from torch import Tensor
 
 from nasc_kernels import backends
-from nasc_kernels.backends.interface import Backend, cast, wide_dtype
-from nasc_kernels.graph.graph import Graph, as_sizes
-from nasc_kernels.graph.matrix import Adjacency, may_keep
-from nasc_kernels.graph.prepare import COMPLETE, KEEP, edge_tensor, resolve
+from nasc_kernels.backends.interface import Backend, Form, cast, wide_dtype
+from nasc_kernels.graph.graph import as_sizes
+from nasc_kernels.graph.matrix import Matrix, check_matrix, make_matrix, prepare, weight_gradient
+from nasc_kernels.graph.pattern import (
+    Edges,
+    Loops,
+    read_edges,
+    without_size,
+)
+from nasc_kernels.ops import portable
 from nasc_kernels.runtime import checks
-from nasc_kernels.runtime.op import Grads, Op, Tensors
+from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
 from nasc_kernels.runtime.registration import register
 
 
 def spmm(
     x: Tensor,
-    edge_index: Tensor | Graph,
+    edge_index: Edges,
     *,
     norm: str | None = None,
     self_loops: bool | None = None,
@@ -34,115 +40,109 @@ def spmm(
 
     Args:
         x: The sources' features, `[sources, channels]`.
-        edge_index: A `[2, edges]` tensor or a `Graph`.
+        edge_index: A `[2, edges]` tensor, a `Graph` or a CSR `adj_t`.
         norm: "sym" for GCN's `D^-1/2 A D^-1/2`, "mean" to divide by a target's number of edges,
             or None.
         self_loops: Whether each node gets exactly one loop; an existing loop keeps its weight.
             By default, on with "sym" and otherwise off.
-        edge_weight: `[edges]`, differentiable through the normalisation.
-        num_targets: The rows of the result: by default a `Graph`'s targets, or else `x`'s rows.
+        edge_weight: `[edges]`, differentiable through the normalisation. By default, the values
+            that an `adj_t` stores.
+        num_targets: The rows of the result: by default the targets of a `Graph` or `adj_t`, or
+            else `x`'s rows.
 
     Returns:
         `[targets, channels]`, in `x`'s dtype.
     """
     checks.check_norm(norm)
-    if num_targets is not None and not torch.compiler.is_compiling():
+    checks.check_features("x", x)
+    if num_targets is not None and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         num_targets = as_sizes("num_targets", num_targets)[1]
-    return propagate(
-        x,
-        edge_index,
-        num_targets=num_targets,
-        sym=norm == "sym",
-        mean=norm == "mean",
-        loops=loops_for(norm, self_loops),
-        edge_weight=edge_weight,
+    size = None if num_targets is None else (None, num_targets)
+    pattern, stored = read_edges(
+        without_size(edge_index), x, size=size, loops=loops_for(norm, self_loops)
     )
+    if num_targets is not None and pattern.num_targets != num_targets:
+        raise ValueError(f"num_targets is {num_targets} but adj_t has {pattern.num_targets} rows")
+    weight = stored if edge_weight is None else edge_weight
+    matrix = make_matrix(pattern, x, weight, sym=norm == "sym", mean=norm == "mean")
+    return _run(_Args(x, None, None, matrix, 1.0, 1.0, x.dtype, backends.chosen()))
 
 
-def loops_for(norm: str | None, self_loops: bool | None) -> str:
-    return COMPLETE if (norm == "sym" if self_loops is None else self_loops) else KEEP
+def loops_for(norm: str | None, self_loops: bool | None) -> Loops:
+    return "complete" if (norm == "sym" if self_loops is None else self_loops) else "keep"
 
 
 def propagate(
     x: Tensor,
-    edge_index: Tensor | Graph,
+    matrix: Matrix,
     *,
-    num_targets: int | None = None,
-    flip: bool = False,
-    loops: str = KEEP,
-    sym: bool = False,
-    mean: bool = False,
-    edge_weight: Tensor | None = None,
-    fill: float = 1.0,
     scale: float = 1.0,
     bias: Tensor | None = None,
     addend: Tensor | None = None,
     addend_scale: float = 1.0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`spmm` with the options and the epilogue that the layers need."""
-    checks.check_features("x", x)
-    if num_targets is None:
-        num_targets = x.size(0)
-        if isinstance(edge_index, Graph):
-            num_targets = edge_index.num_sources if flip else edge_index.num_targets
-    edges = resolve(edge_index, x, x.size(0), num_targets, flip)
-    checks.check_edge_weight(edge_weight, x, edge_tensor(edges).size(1))
+    """`spmm` on a matrix that has been read, with the epilogue that the layers need."""
+    checks.check_features("x", x, rows=matrix.pattern.num_sources)
+    if out_dtype == torch.float64:  # As fp64 weights or an fp64 bias promote PyG's result.
+        x, bias = cast(x, out_dtype), None if bias is None else cast(bias, out_dtype)
     if bias is not None:
         checks.check_beside("bias", bias, x, (x.size(1),))
         bias = cast(bias, wide_dtype(x.dtype))
-    if addend is not None:
-        checks.check_beside("addend", addend, x, (num_targets, x.size(1)))
+    checks.check_optional("addend", addend, x, (matrix.pattern.num_targets, x.size(1)))
     out_dtype = out_dtype or x.dtype
-    if wide_dtype(out_dtype) != wide_dtype(x.dtype):  # fp64 weights beside narrower features
-        raise TypeError(f"edge_weight has the dtype {out_dtype} but the features have {x.dtype}")
-    args = _Args(
-        x=x,
-        bias=bias,
-        addend=addend,
-        edge_weight=edge_weight,
-        edges=edges,
-        num_sources=x.size(0),
-        num_targets=num_targets,
-        flip=flip,
-        loops=loops,
-        sym=sym,
-        mean=mean,
-        fill=fill,
-        keep=may_keep(edge_weight),
-        scale=scale,
-        addend_scale=addend_scale,
-        out_dtype=out_dtype,
-        backend=backends.chosen(),
-    )
-    out = _op(args)[0]
-    assert out is not None
-    return out
+    return _run(_Args(x, bias, addend, matrix, scale, addend_scale, out_dtype, backends.chosen()))
+
+
+def transposed_form(
+    backend: Backend, matrix: Matrix, x: Tensor, grad_h: Tensor, needs: Collection[str]
+) -> tuple[Form | None, Tensor | None]:
+    """For the backward of `h = A x`: Aᵀ if `x` needs it, and the gradient of the edge weights."""
+    grad_weight = weighting = None
+    if "edge_weight" in needs:
+        grad_weight, weighting = weight_gradient(backend, matrix, grad_h, x)
+    form = prepare(backend, matrix, x.dtype, True, weighting) if "x" in needs else None
+    return form, grad_weight
 
 
 class _Args(NamedTuple):
     x: Tensor
     bias: Tensor | None
     addend: Tensor | None
-    edge_weight: Tensor | None
-    edges: Tensor | Graph
-    num_sources: int
-    num_targets: int
-    flip: bool
-    loops: str
-    sym: bool
-    mean: bool
-    fill: float
-    keep: bool
+    matrix: Matrix
     scale: float
     addend_scale: float
     out_dtype: torch.dtype
     backend: str
 
 
+def _run(args: _Args) -> Tensor:
+    out = _op(args)[0]
+    assert out is not None
+    return out
+
+
+def _check(a: _Args) -> None:
+    checks.check_features("x", a.x)
+    check_matrix(a.matrix, a.x)
+    checks.check_optional("bias", a.bias, a.x, a.x.shape[1:], (wide_dtype(a.x.dtype),))
+    checks.check_optional("addend", a.addend, a.x, _outputs(a)[0].shape)
+    checks.check_out_dtype(a.out_dtype, a.x)
+
+
+def _outputs(a: _Args) -> list[Output]:
+    return [Output((a.matrix.pattern.num_targets, a.x.size(1)), a.out_dtype)]
+
+
 def _forward(backend: Backend, a: _Args) -> Tensors:
-    matrix = Adjacency(backend, a).matrix()
-    return [backend.propagate(*matrix, a.x, a.out_dtype, a.scale, a.bias, a.addend, a.addend_scale)]
+    form = prepare(backend, a.matrix, a.x.dtype)
+    return [backend.propagate(*form, a.x, a.out_dtype, a.scale, a.bias, a.addend, a.addend_scale)]
+
+
+def _portable(a: _Args) -> Tensors:
+    out = a.scale * portable.multiply(a.matrix, a.x)
+    out = out if a.bias is None else out + a.bias
+    return [(out if a.addend is None else out + a.addend_scale * a.addend).to(a.out_dtype)]
 
 
 def _backward(
@@ -150,12 +150,12 @@ def _backward(
 ) -> Grads:
     (grad,) = grads
     assert grad is not None
-    adjacency = Adjacency(backend, a)
+    form, grad_weight = transposed_form(backend, a.matrix, a.x, grad, needs)
     result: Grads = {}
-    if "x" in needs:
-        result["x"] = backend.propagate(*adjacency.matrix(True), grad, a.x.dtype, a.scale)
-    if "edge_weight" in needs:
-        result["edge_weight"] = adjacency.weight_grad(grad, a.x).mul_(a.scale)
+    if form is not None:
+        result["x"] = backend.propagate(*form, grad, a.x.dtype, a.scale)
+    if grad_weight is not None:
+        result["edge_weight"] = grad_weight if a.scale == 1 else grad_weight.mul_(a.scale)
     if "bias" in needs:
         result["bias"] = grad.sum(0, dtype=wide_dtype(grad.dtype))
     if a.addend is not None and "addend" in needs:
@@ -168,10 +168,12 @@ _op = register(
     Op(
         "spmm",
         _Args,
+        check=_check,
+        outputs=_outputs,
         forward=_forward,
-        fake=lambda a: [a.x.new_empty(a.num_targets, a.x.size(1), dtype=a.out_dtype)],
+        portable=_portable,
         backward=_backward,
         differentiable=1,
-        unsaved=lambda a: ("x", "bias", "addend") if a.keep else ("bias", "addend"),
+        unsaved=lambda a, needs: ("bias", "addend", *["x"] * ("edge_weight" not in needs)),
     )
 )

@@ -1,4 +1,4 @@
-"""Argument checks shared by the ops. They run before any kernel, and name argument and value."""
+"""Argument checks. They run before any kernel, and name the argument and its value."""
 
 from __future__ import annotations
 
@@ -12,17 +12,21 @@ from nasc_kernels.backends.interface import MAX_NODES
 
 MAX_WIDTH = 2**20
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def check_features(name: str, x: Tensor, dims: Sequence[str] = ("nodes", "channels")) -> None:
+def check_features(
+    name: str, x: Tensor, dims: Sequence[str] = ("nodes", "channels"), rows: int | None = None
+) -> None:
     """A dense floating-point tensor with the given axes, within the limits."""
-    _check_float_tensor(name, x)
+    _check_float(name, _dense_tensor(name, x))
     shape = x.shape
     if len(shape) != len(dims):
         raise ValueError(f"{name} must have shape [{', '.join(dims)}], got {list(shape)}")
-    if torch.compiler.is_compiling():  # A comparison would narrow the range of a dynamic size.
-        return
+    if rows is not None and shape[0] != rows:
+        raise ValueError(f"{name} has {shape[0]} rows, but the edges are for {rows} nodes")
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return  # A comparison would narrow the range of a dynamic size.
     if not 0 < shape[1:].numel() <= MAX_WIDTH:
         raise ValueError(
             f"{name} must have 1 to {MAX_WIDTH} values a node, got the shape {list(shape)}"
@@ -33,7 +37,7 @@ def check_features(name: str, x: Tensor, dims: Sequence[str] = ("nodes", "channe
 
 def check_beside(
     name: str,
-    tensor: Tensor,
+    tensor: Tensor | None,
     x: Tensor,
     shape: Sequence[int | None],
     dtypes: Sequence[torch.dtype] | None = None,
@@ -42,21 +46,34 @@ def check_beside(
 
     By default it may have any dtype that is accumulated like `x`'s, as autocast produces.
     """
-    _check_float_tensor(name, tensor)
+    tensor = _dense_tensor(name, tensor)
+    if dtypes is None or dtypes[0].is_floating_point:
+        _check_float(name, tensor)
     if not _has_shape(tensor, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
     if dtypes is None:
-        dtypes = _FLOATS[3:] if x.dtype == torch.float64 else _FLOATS[:3]
+        dtypes = FLOATS[3:] if x.dtype == torch.float64 else FLOATS[:3]
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} has the dtype {tensor.dtype} but the features have {x.dtype}")
     if tensor.device != x.device:
         raise ValueError(f"{name} is on {tensor.device} but the features are on {x.device}")
 
 
-def check_edge_weight(edge_weight: Tensor | None, x: Tensor, num_edges: int) -> None:
-    if edge_weight is not None:
-        check_beside("edge_weight", edge_weight, x, (num_edges,), _FLOATS)
+def check_optional(
+    name: str,
+    tensor: Tensor | None,
+    x: Tensor,
+    shape: Sequence[int | None],
+    dtypes: Sequence[torch.dtype] | None = None,
+) -> None:
+    if tensor is not None:
+        check_beside(name, tensor, x, shape, dtypes)
+
+
+def check_out_dtype(out_dtype: torch.dtype, x: Tensor) -> None:
+    if out_dtype not in FLOATS or (out_dtype == torch.float64) != (x.dtype == torch.float64):
+        raise TypeError(f"out_dtype is {out_dtype} but the features have {x.dtype}")
 
 
 def check_norm(norm: str | None) -> None:
@@ -86,6 +103,17 @@ def check_fraction(name: str, value: float) -> None:
         raise ValueError(f"{name} must be between 0 and 1, got {value}")
 
 
+def check_positive(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not (isinstance(size, Integral) and size > 0):
+            raise ValueError(f"{name} must be a positive integer, got {size!r}")
+
+
+def check_fractions(**fractions: float) -> None:
+    for name, fraction in fractions.items():
+        check_fraction(name, fraction)
+
+
 def _has_shape(tensor: Tensor, shape: Sequence[int | None]) -> bool:
     sizes = tensor.shape
     if len(sizes) != len(shape):
@@ -96,10 +124,14 @@ def _has_shape(tensor: Tensor, shape: Sequence[int | None]) -> bool:
     return True
 
 
-def _check_float_tensor(name: str, tensor: Tensor) -> None:
+def _dense_tensor(name: str, tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got the layout {tensor.layout}")
-    if tensor.dtype not in _FLOATS:
+    return tensor
+
+
+def _check_float(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in FLOATS:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")

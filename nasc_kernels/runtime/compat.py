@@ -1,33 +1,134 @@
-"""What torch is doing around a call. Most of this it tells only through private names."""
+"""Every private name of torch and PyG that the package reads.
+
+They are looked for once, at import. If a release lacks one, `MISSING` lists it, the functions here
+give their cautious answer, and every call takes PyG's path or plain PyTorch.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import sys
+import warnings
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
+from types import FrameType, SimpleNamespace
+from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn import Module
+from torch.nn.modules import module as torch_module
+from torch_geometric.nn import GCN2Conv, GCNConv, MessagePassing
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MESSAGE_HOOKS = tuple(
+    f"_{step}_forward_{kind}"
+    for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
+    for kind in ("pre_hooks", "hooks")
+)
+_GCN_CACHES = ("_cached_edge_index", "_cached_adj_t")
+
+REQUIRED = (
+    "torch._C._DisableFuncTorch",
+    "torch._C._are_functorch_transforms_active",
+    "torch._C._current_graph_task_id",
+    "torch._C._is_fwd_grad_enabled",
+    "torch._C._len_torch_dispatch_stack",
+    "torch.autograd.forward_ad._current_level",
+    "torch.compiler._is_exporting_flag",
+    "torch.Tensor._version",
+    *(f"torch.nn.modules.module._global{name}" for name in _MODULE_HOOKS),
+    *(f"MessagePassing.{name}" for name in (*_MODULE_HOOKS, *_MESSAGE_HOOKS)),
+    "MessagePassing._parameters",
+    "MessagePassing._set_jittable_templates",
+    "MessagePassing.inspector._cls",
+    *(f"{layer}.{name}" for layer in ("GCNConv", "GCN2Conv") for name in _GCN_CACHES),
+)
+
+
+class _Probe(MessagePassing):
+    def propagate(self) -> None:
+        """With this override, PyG generates no code when the layer is built."""
+
+
+def find_missing() -> tuple[str, ...]:
+    owners = SimpleNamespace(
+        torch=torch,
+        MessagePassing=_Probe(),
+        GCNConv=SimpleNamespace(**GCNConv.__annotations__),
+        GCN2Conv=SimpleNamespace(**GCN2Conv.__annotations__),
+    )
+    missing = []
+    for name in REQUIRED:
+        try:
+            attrgetter(name)(owners)
+        except AttributeError:
+            missing.append(name)
+    return tuple(missing)
+
+
+MISSING = find_missing()
+_TELLS_SAVE_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")  # From 2.8.
+
+
+def portable_reason() -> str | None:
+    """Why this call may use nothing but torch's own operations, if that is so."""
+    if MISSING:
+        reason = f"this version of torch or PyG lacks {MISSING[0]}"
+        if not torch.compiler.is_compiling():
+            _warn_once(reason)
+        return reason
+    if torch.jit.is_tracing():
+        return "under torch.jit.trace"
+    if in_export() and _in_onnx_export():
+        return "under ONNX export"
+    return None
+
+
+@torch.compiler.assume_constant_result  # Or a strict export would take it to be False.
+def _in_onnx_export() -> bool:
+    return torch.onnx.is_in_onnx_export()
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"nasc_kernels runs no kernels, because {reason}", stacklevel=1)
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether something must see this call as a registered op: a compiler, a tracer or a mode."""
+    """Whether something must see this call's operations: a compiler, a tracer or a mode."""
     return (
         torch.compiler.is_compiling()
-        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        or type(tensor) not in PLAIN_TYPES
         or tensor.is_meta
+        or bool(MISSING)
         or torch._C._len_torch_dispatch_stack() > 0
         or torch.jit.is_tracing()
     )
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Whether a kernel can read it. Batched, sparse, wrapped and symbolically zero ones cannot."""
+    try:
+        return tensor.data_ptr() != 0 or tensor.numel() == 0
+    except RuntimeError:
+        return False
+
+
 def in_export() -> bool:
     # In older torch, `torch.compiler.is_exporting()` is also true under torch.compile.
-    return torch.compiler._is_exporting_flag
+    return bool(MISSING) or torch.compiler._is_exporting_flag
 
 
 def in_transform() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is active."""
+    if MISSING:
+        return False
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
@@ -36,8 +137,19 @@ def in_capture(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def in_autocast() -> bool:
-    return torch._C._is_any_autocast_enabled()
+def in_autocast(tensor: Tensor) -> bool:
+    if tensor.is_cpu:
+        return torch.is_autocast_enabled("cpu")
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """A count of the changes in place, or None if torch keeps none."""
+    return None if MISSING or tensor.is_inference() else tensor._version
+
+
+def is_view_of_parameter(tensor: Tensor) -> bool:
+    return isinstance(getattr(tensor, "_base", None), torch.nn.Parameter)
 
 
 def emulated_cpu_dtypes() -> frozenset[torch.dtype]:
@@ -50,18 +162,107 @@ def emulated_cpu_dtypes() -> frozenset[torch.dtype]:
     return frozenset(
         dtype
         for dtype, name in tests.items()
-        if not (present and getattr(torch.ops.mkldnn, name)())
+        if not (present and getattr(torch.ops.mkldnn, name, bool)())
     )
 
 
-def for_keeps() -> AbstractContextManager[None]:
+def outside_modes() -> AbstractContextManager[None]:
     """Make plain tensors that can outlive the caller's inference mode or transform."""
-    return (
-        _outside_modes() if torch.is_inference_mode_enabled() or in_transform() else nullcontext()
-    )
+    return _leave_modes() if torch.is_inference_mode_enabled() or in_transform() else nullcontext()
 
 
 @contextmanager
-def _outside_modes() -> Iterator[None]:
-    with torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
+def _leave_modes() -> Iterator[None]:
+    transforms_off = nullcontext() if MISSING else torch._C._DisableFuncTorch()
+    with transforms_off, torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def may_be_checkpointed() -> bool:
+    """A quick test that is True wherever `enclosing_checkpoints` would find one."""
+    if MISSING or torch.is_inference_mode_enabled():
+        return False
+    return (
+        not _TELLS_SAVE_HOOKS
+        or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        or not torch._C._is_fwd_grad_enabled()  # As in a Function's forward.
+        or torch._C._current_graph_task_id() != -1
+    )
+
+
+def enclosing_checkpoints() -> Iterator[tuple[object, Hashable | None]]:
+    """The `torch.utils.checkpoint` calls on the stack, from the innermost.
+
+    Each comes as an object that lives until its backward, and, if it is being recomputed, as a
+    value that tells this recomputation from the next.
+    """
+    frame: FrameType | None = sys._getframe()
+    home = vars(torch.utils.checkpoint)
+    while frame is not None:
+        if frame.f_globals is home:
+            function, names = frame.f_code.co_name, frame.f_locals
+            if function == "checkpoint" and "gen" in names:
+                names = names["gen"].gi_frame.f_locals
+            if (region := names.get(_REGION_NAMES.get(function, ""))) is not None:
+                again = names.get("gid", torch._C._current_graph_task_id())
+                yield region, again if function in ("backward", "unpack_hook") else None
+        frame = frame.f_back
+
+
+_REGION_NAMES = {
+    "forward": "ctx",
+    "backward": "ctx",
+    "checkpoint": "new_frame",
+    "unpack_hook": "frame",
+}
+
+
+def has_hooks(module: Module) -> bool:
+    """Whether the module has forward or backward hooks of its own."""
+    return bool(
+        MISSING
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        MISSING
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def own_parameters(module: Module) -> dict[str, Any]:
+    """Those that are stored as they are read. Reading a parametrized one would compute it."""
+    return {} if MISSING else module._parameters
+
+
+def message_hooks(conv: MessagePassing) -> str | None:
+    """The first kind of message-passing hook that the layer has."""
+    for kind in _MESSAGE_HOOKS:
+        if getattr(conv, kind):
+            return kind[1:]
+    return None
+
+
+def gcn_cache_name(for_sparse_tensor: bool) -> str:
+    """The attribute in which PyG's `cached=True` keeps the normalised graph."""
+    return _GCN_CACHES[for_sparse_tensor]
+
+
+def retype(layer: MessagePassing, cls: type) -> None:
+    """Change a layer's class in place."""
+    layer.__class__ = cls
+    if MISSING:
+        return
+    layer.inspector._cls = cls
+    # PyG generates a class's `propagate` when the first instance is built, and none may have been.
+    layer._set_jittable_templates()
+    if "propagate" in vars(layer) and layer.propagate.__module__.endswith("_propagate"):
+        del layer.propagate  # An explainer left the old class's behind.

@@ -45,13 +45,6 @@ def _version(package: str) -> str | None:
 
 def _state(name: str) -> str:
     try:
-        backend: Any = backends.load(name)
+        return backends.load(name).status()
     except ImportError as error:
         return f"unavailable: {error}"
-    if name == "cpu":
-        return (
-            f"ready ({backend.INSTRUCTION_SET}, {'OpenMP' if backend.THREADED else 'one thread'})"
-        )
-    if name == "triton" and not torch.cuda.is_available():
-        return "installed, but there is no GPU"
-    return "ready"

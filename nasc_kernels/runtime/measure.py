@@ -10,6 +10,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from nasc_kernels.runtime.compat import is_view_of_parameter
+
 
 def peak_memory(call: Callable[[], object], device: torch.device | str) -> int:
     """The most bytes that torch's allocator held during `call`, above what it held before."""
@@ -39,9 +41,9 @@ def saved_bytes(call: Callable[[], object]) -> int:
     buffers: dict[int, torch.UntypedStorage] = {}
 
     def note(tensor: Tensor) -> Tensor:
-        owner = tensor if tensor._base is None else tensor._base
+        is_parameter = isinstance(tensor, torch.nn.Parameter) or is_view_of_parameter(tensor)
         is_graph = tensor.layout != torch.strided or tensor.dtype in (torch.int32, torch.int64)
-        if not is_graph and not isinstance(owner, torch.nn.Parameter):
+        if not is_graph and not is_parameter:
             buffers[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor.detach()
 

@@ -4,62 +4,77 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend
-from nasc_kernels.runtime.compat import in_autocast
+from nasc_kernels.runtime.compat import (
+    PLAIN_TYPES,
+    has_memory,
+    in_autocast,
+    in_transform,
+    outside_modes,
+)
+from nasc_kernels.runtime.fields import Args, Fields
 from nasc_kernels.runtime.records import record_fallback, record_fused
 
 Tensors = Sequence[Tensor | None]
 Grads = dict[str, Tensor | None]
+Values = list[Any]  # An op's arguments, flat.
 
-# The cache knows these by their storage, so they reach an op as they are.
-_KEPT_STRIDED = ("edges", "edge_weight")
+
+class Output(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
 
 
 @dataclass
-class Op:
+class Op(Generic[Args]):
     """The definition of an op. `registration.register` makes it callable.
 
     Attributes:
         name: The name under `torch.ops.nasc_kernels`.
-        args_type: A NamedTuple of the arguments. Its first field is a feature tensor, which
-            chooses the back end, and it has a field `backend`.
-        forward: Computes the outputs. On the reference back end it must be differentiable.
-        fake: Gives empty outputs of the right shapes. An absent output is None; a caller must
+        args_type: A NamedTuple of the arguments. Its first flat field is a feature tensor, which
+            chooses the back end, and one is named `backend`.
+        check: Refuses all arguments that a kernel could not take as they are. It guards the
+            registered op, which anybody may call; in eager mode the op's function has checked.
+        outputs: The shape and dtype of each output. An absent output is None; a caller must
             ignore it, because a registered op has to return an empty tensor in its place.
+        forward: Computes the outputs. On the reference back end it must be differentiable.
         backward: Takes the arguments, the saved outputs, the outputs' gradients and the names
             of the arguments that need a gradient, and returns at least those gradients.
+        portable: Computes the differentiable outputs in operations that TorchScript's tracer and
+            ONNX can follow. None if only layers call the op, since they take PyG's path there.
         differentiable: How many of the leading outputs have a gradient.
         saved_outputs: The positions of the other outputs, and of any that backward needs.
-        unsaved: Names the arguments of which backward needs only shape and dtype. The op must
-            be linear in them, unless it is `piecewise_linear`.
+        unsaved: Given the names that need a gradient, names the arguments of which backward needs
+            only shape and dtype. The op must be linear in them, unless it is `piecewise_linear`.
         is_layer: Whether a call counts in `record_calls`.
         piecewise_linear: Whether backward depends on the arguments only through saved masks, so
             that it can be differentiated as it stands.
     """
 
     name: str
-    args_type: Any
-    forward: Callable[[Backend, Any], Tensors]
-    fake: Callable[[Any], Tensors]
-    backward: Callable[[Backend, Any, Tensors, Tensors, Collection[str]], Grads]
+    args_type: type[Args]
+    check: Callable[[Args], None]
+    outputs: Callable[[Args], Sequence[Output | None]]
+    forward: Callable[[Backend, Args], Tensors]
+    backward: Callable[[Backend, Args, Tensors, Tensors, Collection[str]], Grads]
+    portable: Callable[[Args], Tensors] | None
     differentiable: int
     saved_outputs: Sequence[int] = ()
-    unsaved: Callable[[Any], Collection[str]] = lambda args: ()
+    unsaved: Callable[[Args, Collection[str]], Collection[str]] = lambda args, needs: ()
     is_layer: bool = True
     piecewise_linear: bool = False
 
     def __post_init__(self) -> None:
-        self.fields: tuple[str, ...] = self.args_type._fields
-        self.types = [hint.__forward_arg__ for hint in self.args_type.__annotations__.values()]
-        self.tensor_slots = [i for i, kind in enumerate(self.types) if kind.startswith("Tensor")]
-        self._dense_slots = [i for i in self.tensor_slots if self.fields[i] not in _KEPT_STRIDED]
-        function: Any = type(
+        self.fields = Fields(self.args_type)
+        self._backend_slot = self.fields.names.index("backend")
+        self._function: Any = type(
             self.name.title().replace("_", ""),
             (torch.autograd.Function,),
             {
@@ -67,127 +82,162 @@ class Op:
                 "backward": staticmethod(self._function_backward),
             },
         )
-        # What `Function.apply` does before this serves transforms, which never come this way.
-        self._apply_function = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
-    def run_forward(self, args: Any) -> Tensors:
-        backend = _backend_for(args)
-        outputs = _without_autocast(self.forward, backend, self._dense(args))
-        if self.is_layer and backend.NAME == "reference":
-            record_fallback(f"{self.name}: on the reference back end")
-        elif self.is_layer:
+    def apply(self, args: Args) -> Tensors:
+        """Run eagerly, as the autograd Function if anything needs a gradient."""
+        values, names, needs, tensors = self.fields.flatten(args), self.fields.names, [], []
+        for slot in self.fields.tensors:
+            if (tensor := values[slot]) is None:
+                continue
+            if type(tensor) not in PLAIN_TYPES and not has_memory(tensor):
+                return self.fall_back(args, f"{names[slot]} is a {type(tensor).__name__}")
+            if tensor.requires_grad:
+                needs.append(names[slot])
+                tensors.append(tensor)
+        if not torch.is_grad_enabled():
+            return self.run_forward(args, values)
+        return self._function.apply((args, values, needs), *tensors)
+
+    def fall_back(self, args: Args, reason: str) -> Tensors:
+        if self.is_layer:
+            record_fallback(f"{self.name}: {reason}")
+        return self._run_reference(self.fields.flatten(args))
+
+    def run_forward(self, args: Args, values: Values) -> Tensors:
+        backend = self._backend_for(values)
+        outputs = _without_autocast(values[0], self.forward, backend, self._dense(args, values))
+        if self.is_layer and backend.HAS_KERNELS:
             record_fused()
+        elif self.is_layer:
+            record_fallback(f"{self.name}: on the reference back end")
         return outputs
 
-    def run_reference(self, args: Any) -> Tensors:
-        """Forward in operations that torch can differentiate and transform."""
-        return _without_autocast(self.forward, backends.load("reference"), self._dense(args))
-
-    def run_backward(self, args: Any, outputs: Tensors, grads: Tensors, names: list[str]) -> Grads:
-        backend = backends.load("reference") if torch.is_grad_enabled() else _backend_for(args)
+    def run_backward(
+        self,
+        values: Values,
+        outputs: Tensors,
+        grads: Tensors,
+        needs: list[str],
+        backend: Backend | None = None,
+    ) -> Grads:
         outputs = [None if t is None else t.contiguous() for t in outputs]
         grads = [None if t is None else t.contiguous() for t in grads]
-        args = self._dense(args, self.unsaved(args))
-        return _without_autocast(self.backward, backend, args, outputs, grads, names)
+        args = self.fields.nest(values)
+        args = self._dense(args, values, self.unsaved(args, needs))
+        backend = backend or self._backend_for(values)
+        return _without_autocast(values[0], self.backward, backend, args, outputs, grads, needs)
 
-    def save(self, ctx: Any, args: Any, outputs: Tensors) -> None:
-        dropped = self.unsaved(args)
-        constants, slots, stand_ins = list(args), [], []
-        for slot in self.tensor_slots:
-            value = args[slot]
+    def save(
+        self, ctx: Any, args: Args, values: Values, outputs: Tensors, needs: list[str]
+    ) -> None:
+        dropped, names = self.unsaved(args, needs), self.fields.names
+        constants, slots, stand_ins = values.copy(), [], []
+        for slot in (*self.fields.tensors, *self.fields.handles):
+            value = values[slot]
             if isinstance(value, Tensor):
                 constants[slot] = None
-                if self.fields[slot] in dropped:
+                if names[slot] in dropped:
                     stand_ins.append((slot, value.shape, value.dtype))
                 else:
                     slots.append(slot)
-        ctx.layout = constants, slots, stand_ins
-        ctx.save_for_backward(*[args[i] for i in slots], *[outputs[i] for i in self.saved_outputs])
+        ctx.layout = constants, slots, stand_ins, needs, values[0].device
+        ctx.save_for_backward(
+            *[values[i] for i in slots], *[outputs[i] for i in self.saved_outputs]
+        )
         if others := outputs[self.differentiable :]:
             ctx.mark_non_differentiable(*[t for t in others if t is not None])
         ctx.set_materialize_grads(False)
 
     def differentiate(
-        self, ctx: Any, grads: Tensors, names: list[str], first_order: Callable[..., Grads]
+        self,
+        ctx: Any,
+        grads: Tensors,
+        first_order: Callable[[Values, Tensors, Tensors, list[str]], Grads] | None,
     ) -> Grads:
-        """The gradients of the arguments `names`, from what `save` has kept."""
+        """The gradients that are needed, in the fields' order, from what `save` has kept.
+
+        The reference back end stands in for `first_order` if that is None, and whenever backward
+        is itself differentiated or batched.
+        """
+        constants, slots, stand_ins, needs, device = ctx.layout
         grads = grads[: self.differentiable]
-        given = [grad for grad in grads if grad is not None]
-        if not given:
-            return dict.fromkeys(names)
-        (constants, slots, stand_ins), saved = ctx.layout, ctx.saved_tensors
-        values = constants.copy()
+        if all(grad is None for grad in grads):
+            return dict.fromkeys(needs)
+        values, saved = constants.copy(), ctx.saved_tensors
         for slot, tensor in zip(slots, saved, strict=False):
             values[slot] = tensor
         for slot, shape, dtype in stand_ins:
-            values[slot] = given[0].new_empty_strided(shape, [0] * len(shape), dtype=dtype)
-        args, outputs = self.args_type._make(values), saved[len(slots) :]
-        if not torch.is_grad_enabled():
-            return first_order(args, outputs, grads, names)
-        if self.piecewise_linear:
-            return self.run_backward(args, outputs, grads, names)
-        zeros = {self.fields[slot]: torch.zeros_like(values[slot]) for slot, _, _ in stand_ins}
-        return self._through_reference(args._replace(**zeros), grads, names)
+            values[slot] = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+        if first_order is not None and not torch.is_grad_enabled() and not in_transform():
+            found = first_order(values, saved[len(slots) :], grads, needs)
+        elif self.piecewise_linear:
+            found = self.run_backward(values, saved[len(slots) :], grads, needs, backends.plain())
+        else:
+            for slot, _, _ in stand_ins:
+                values[slot] = torch.zeros_like(values[slot])
+            found = self._through_reference(values, grads, needs)
+        return {name: found[name] for name in needs}
 
     # The Function takes the arguments as one object, and beside it those that need a gradient.
-    def _function_forward(self, ctx: Any, args: Any, names: list[str], *_: Tensor) -> Tensors:
-        outputs = tuple(self.run_forward(args))
-        self.save(ctx, args, outputs)
-        ctx.names = names
+    def _function_forward(
+        self, ctx: Any, call: tuple[Args, Values, list[str]], *_: Tensor
+    ) -> Tensors:
+        args, values, needs = call
+        outputs = tuple(self.run_forward(args, values))
+        self.save(ctx, args, values, outputs, needs)
         return outputs
 
     def _function_backward(self, ctx: Any, *grads: Tensor | None) -> Tensors:
-        found = self.differentiate(ctx, grads, ctx.names, self.run_backward)
-        return None, None, *[found[name] for name in ctx.names]
+        readable = all(grad is None or has_memory(grad) for grad in grads)
+        found = self.differentiate(ctx, grads, self.run_backward if readable else None)
+        return None, *found.values()
 
-    def apply(self, args: Any) -> Tensors:
-        """Run eagerly, as the autograd Function if anything needs a gradient."""
-        if not torch.is_grad_enabled():
-            return self.run_forward(args)
-        names, tensors = [], []
-        for slot in self.tensor_slots:
-            if getattr(args[slot], "requires_grad", False):
-                names.append(self.fields[slot])
-                tensors.append(args[slot])
-        return self._apply_function(args, names, *tensors)
+    def _backend_for(self, values: Values) -> Backend:
+        x = values[0]
+        device_type = "cpu" if x.is_cpu else x.device.type
+        return backends.select(values[self._backend_slot], device_type, x.dtype)
 
-    def _dense(self, args: Any, skip: Collection[str] = ()) -> Any:
-        for slot in self._dense_slots:
-            value = args[slot]
-            if value is not None and not value.is_contiguous() and self.fields[slot] not in skip:
-                args = args._replace(**{self.fields[slot]: value.contiguous()})
+    def _dense(self, args: Args, values: Values, skip: Collection[str] = ()) -> Args:
+        for slot in self.fields.tensors:
+            value = values[slot]
+            if value is None or value.is_contiguous() or self.fields.names[slot] in skip:
+                continue
+            values = [*values[:slot], value.contiguous(), *values[slot + 1 :]]
+            args = self.fields.nest(values)
         return args
 
-    def _through_reference(self, args: Any, grads: Tensors, names: list[str]) -> Grads:
-        """Gradients that can be differentiated again, from autograd on the reference's forward."""
-        # An alias each keeps apart arguments that are, or derive from, the same tensor.
-        inputs = {
-            name: value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
-            for name, value in args._asdict().items()
-            if name in names
-        }
+    def _run_reference(self, values: Values) -> Tensors:
+        """Forward in operations that torch can differentiate and transform."""
+        args = self._dense(self.fields.nest(values), values)
+        return _without_autocast(values[0], self.forward, backends.plain(), args)
+
+    def _through_reference(self, values: Values, grads: Tensors, needs: list[str]) -> Grads:
+        """Gradients from autograd on the reference's forward, which follows any transform."""
+        slots, again = [self.fields.names.index(name) for name in needs], torch.is_grad_enabled()
+        with outside_modes(), torch.enable_grad():
+            for slot in slots:
+                # An alias each keeps apart arguments that are, or derive from, the same tensor.
+                value = values[slot]
+                values[slot] = value.view_as(value) if value.requires_grad else Parameter(value)
+            recomputed = self._run_reference(values)
         pairs = [
             (out, grad)
-            for out, grad in zip(self.run_reference(args._replace(**inputs)), grads, strict=False)
+            for out, grad in zip(recomputed, grads, strict=False)
             if grad is not None and out is not None and out.requires_grad
         ]
         if not pairs:
-            return dict.fromkeys(names)
+            return dict.fromkeys(needs)
         outputs, upstream = zip(*pairs, strict=True)
+        inputs = [values[slot] for slot in slots]
         found = torch.autograd.grad(
-            outputs, list(inputs.values()), upstream, create_graph=True, materialize_grads=True
+            outputs, inputs, upstream, create_graph=again, materialize_grads=True
         )
-        return dict(zip(inputs, found, strict=True))
+        return dict(zip(needs, found, strict=True))
 
 
-def _backend_for(args: Any) -> Backend:
-    x = args[0]
-    return backends.select(args.backend, "cpu" if x.is_cpu else x.device.type, x.dtype)
-
-
-def _without_autocast(step: Callable[..., Any], backend: Backend, args: Any, *rest: Any) -> Any:
+def _without_autocast(x: Tensor, step: Callable[..., Any], *args: object) -> Any:
     """The caller has settled every dtype, so products inside an op must keep theirs."""
-    if not in_autocast():
-        return step(backend, args, *rest)
-    with torch.autocast(args[0].device.type, enabled=False):
-        return step(backend, args, *rest)
+    if not in_autocast(x):
+        return step(*args)
+    with torch.autocast(x.device.type, enabled=False):
+        return step(*args)

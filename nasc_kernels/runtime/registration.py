@@ -1,7 +1,7 @@
 """Registers an op's forward and backward with torch, and picks the way that each call takes.
 
-Eager calls go through the autograd Function alone, which is cheaper. Compiled, exported and traced
-calls go through `torch.ops.nasc_kernels`. Both run the same two functions.
+Eager calls go through the autograd Function alone, which is cheaper. Compiled and exported calls
+go through `torch.ops.nasc_kernels`. Both run the same two functions.
 """
 
 from __future__ import annotations
@@ -12,29 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nasc_kernels.runtime.compat import in_transform, is_traced
-from nasc_kernels.runtime.op import Grads, Op, Tensors
+from nasc_kernels.runtime.checks import check_beside
+from nasc_kernels.runtime.compat import in_transform, is_traced, portable_reason
+from nasc_kernels.runtime.fields import Args
+from nasc_kernels.runtime.op import Grads, Op, Output, Tensors, Values
 from nasc_kernels.runtime.records import record_fallback
+from nasc_kernels.runtime.replay import as_in_forward
+
+REGISTERED: list[str] = []
 
 _LIBRARY = torch.library.Library("nasc_kernels", "FRAGMENT")
 # A replayed CUDA graph would skip the look-up of the edges' preparation.
 _TAGS = [getattr(torch.Tag, name) for name in ("cudagraph_unsafe",) if hasattr(torch.Tag, name)]
-_SCHEMA_TYPES = {
-    "Tensor": "Tensor",
-    "Tensor | Graph": "Tensor",
-    "Tensor | None": "Tensor?",
-    "bool": "bool",
-    "float": "float",
-    "int": "SymInt",
-    "str": "str",
-    "torch.dtype": "ScalarType",
-}
 
 
-def register(op: Op) -> Callable[[Any], Tensors]:
+def register(op: Op[Args]) -> Callable[[Args], Tensors]:
     """Return the function that calls `op` on its `args_type`."""
-    make = op.args_type._make
-    schema = ", ".join(f"{_SCHEMA_TYPES[t]} {f}" for t, f in zip(op.types, op.fields, strict=True))
+    fields = op.fields
+    schema = ", ".join(map(" ".join, zip(fields.schema_types, fields.names, strict=True)))
     # At least two, so that torch always hands autograd a tuple.
     count = max(op.differentiable, max(op.saved_outputs, default=0) + 1, 2)
 
@@ -42,25 +37,34 @@ def register(op: Op) -> Callable[[Any], Tensors]:
         return tuple(like.new_empty(0) if t is None else t for t in [*outputs, None][:count])
 
     def named(needs: Sequence[bool]) -> list[str]:
-        return [field for field, need in zip(op.fields, needs, strict=True) if need]
+        return [name for name, need in zip(fields.names, needs, strict=True) if need]
 
     @torch.no_grad()
     def forward(*values: Any) -> tuple[Tensor, ...]:
-        return filled(op.run_forward(make(values)), values[0])
+        op.check(args := fields.nest(values))
+        return filled(op.run_forward(args, list(values)), values[0])
+
+    def fake_forward(*values: Any) -> tuple[Tensor, ...]:
+        like, outputs = values[0], op.outputs(fields.nest(values))
+        return filled([out and like.new_empty(out.shape, dtype=out.dtype) for out in outputs], like)
 
     @torch.no_grad()
     def backward(grads: Tensors, outputs: Tensors, needs: list[bool], *values: Any) -> list[Tensor]:
-        found = op.run_backward(make(values), outputs, grads, named(needs))
+        op.check(args := fields.nest(values))
+        expected, like = op.outputs(args), values[0]
+        grads = _checked("grads", grads, expected[: op.differentiable], like, may_lack=True)
+        outputs = _checked("outputs", outputs, [expected[i] for i in op.saved_outputs], like)
+        _check_needs(needs, values)
+        if not any(needs) or all(grad is None for grad in grads):
+            return [v.new_zeros(v.shape) for v, need in zip(values, needs, strict=True) if need]
+        found = op.run_backward(list(values), outputs, grads, named(needs))
         return _unaliased([found[name] for name in named(needs)], grads)
 
     def fake_backward(grads: Tensors, outputs: Tensors, needs: list[bool], *values: Any) -> Tensors:
         return [v.new_empty(v.shape) for v, need in zip(values, needs, strict=True) if need]
 
     forward_op = _define(
-        op.name,
-        f"({schema}) -> ({', '.join(['Tensor'] * count)})",
-        forward,
-        lambda *values: filled(op.fake(make(values)), values[0]),
+        op.name, f"({schema}) -> ({', '.join(['Tensor'] * count)})", forward, fake_forward
     )
     backward_op = _define(
         f"{op.name}_backward",
@@ -69,31 +73,39 @@ def register(op: Op) -> Callable[[Any], Tensors]:
         fake_backward,
     )
 
-    def call_backward(args: Any, outputs: Tensors, grads: Tensors, names: list[str]) -> Grads:
-        found = backward_op(list(grads), list(outputs), [f in names for f in op.fields], *args)
-        return dict(zip(names, found, strict=True))
+    def call_backward(values: Values, outputs: Tensors, grads: Tensors, needs: list[str]) -> Grads:
+        flags = [name in needs for name in fields.names]
+        found = backward_op(list(grads), list(outputs), flags, *values)
+        return dict(zip(needs, found, strict=True))
 
     def autograd(ctx: Any, *grads: Tensor | None) -> Tensors:
-        names = named(ctx.needs_input_grad)
-        found = op.differentiate(ctx, grads, names, call_backward)
-        return tuple(found[field] if field in names else None for field in op.fields)
+        return tuple(map(op.differentiate(ctx, grads, call_backward).get, fields.names))
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
-        args = make(inputs)
-        if getattr(getattr(args, "edge_weight", None), "requires_grad", False):
-            args = args._replace(keep=False)  # A program traced on constant weights says otherwise.
-        op.save(ctx, args, output)
+        needs = named([getattr(value, "requires_grad", False) for value in inputs])
+        op.save(ctx, fields.nest(inputs), list(inputs), output, needs)
 
     torch.library.register_autograd(forward_op, autograd, setup_context=setup_context, lib=_LIBRARY)
 
-    def call(args: Any) -> Tensors:
+    def call(args: Args) -> Tensors:
         if in_transform():
-            if op.is_layer:
-                record_fallback(f"{op.name}: under a torch.func transform or forward-mode AD")
-            return op.run_reference(args)
-        return forward_op(*args) if is_traced(args[0]) else op.apply(args)
+            return op.fall_back(args, "under a torch.func transform or forward-mode AD")
+        first = args[0]
+        if not takes_registered_op(first if isinstance(first, Tensor) else first[0]):
+            return op.apply(args)
+        if op.portable is None or (reason := portable_reason()) is None:
+            return forward_op(*fields.flatten(args))
+        if op.is_layer:
+            record_fallback(f"{op.name}: {reason}")
+        return op.portable(args)
 
+    REGISTERED.append(op.name)
     return call
+
+
+def takes_registered_op(x: Tensor) -> bool:
+    """Whether an op on these features leaves the eager route, and so takes only tensors."""
+    return as_in_forward("traced", None, is_traced(x))
 
 
 def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -101,6 +113,32 @@ def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[...
     _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"nasc_kernels::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.nasc_kernels, name).default
+
+
+def _checked(
+    name: str,
+    tensors: Tensors,
+    expected: Sequence[Output | None],
+    like: Tensor,
+    may_lack: bool = False,
+) -> Tensors:
+    """Tensors that must have the outputs' shapes and dtypes, with None for the absent outputs."""
+    if len(tensors) != len(expected):
+        raise ValueError(f"{name} must have {len(expected)} items, got {len(tensors)}")
+    for i, (tensor, out) in enumerate(zip(tensors, expected, strict=True)):
+        if out is not None and not (may_lack and tensor is None):
+            check_beside(f"{name}[{i}]", tensor, like, out.shape, (out.dtype,))
+    return [out and tensor for tensor, out in zip(tensors, expected, strict=True)]
+
+
+def _check_needs(needs: Sequence[bool], values: Sequence[object]) -> None:
+    if len(needs) != len(values):
+        raise ValueError(f"needs must have {len(values)} items, got {len(needs)}")
+    for i, (need, value) in enumerate(zip(needs, values, strict=True)):
+        if need and not (isinstance(value, Tensor) and value.is_floating_point()):
+            raise ValueError(
+                f"needs[{i}] asks for the gradient of what is no floating-point tensor"
+            )
 
 
 def _unaliased(results: Tensors, inputs: Tensors) -> list[Tensor]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.models import FDGATII, NASC
-from nasc_kernels.models.checks import check_positive
 from nasc_kernels.models.features import Features
+from nasc_kernels.runtime.checks import check_positive
 from nasc_kernels.train.sampler import ALL, NeighborSampler
 
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nasc_kernels import backends
-from nasc_kernels.backends.interface import Edges
 from nasc_kernels.backends.reference.ragged import spans
 from nasc_kernels.graph import Graph
+from nasc_kernels.graph.prepare import sort_by_target
 
 ALL = -1  # The fan-out that takes every neighbour.
 
@@ -58,19 +57,7 @@ class NeighborSampler:
             raise ValueError(
                 f"edge_index must be a graph on {num_nodes or size} nodes, got {graph}"
             )
-        sources, targets = graph._edges
-        edges = Edges(
-            row=targets,
-            col=sources,
-            num_rows=size,
-            num_cols=size,
-            drop_loops=gcn_norm,
-            added_loops=size if gcn_norm else 0,  # An added loop is the last entry of its row.
-            is_sorted=bool(graph._is_sorted[1]),
-            num_loops=graph._num_loops,
-        )
-        backend = backends.select(backends.chosen(), graph.device.type, torch.float32)
-        csr = backend.build_csr(edges, with_ids=False)
+        csr = sort_by_target(graph, "replace" if gcn_norm else "keep")  # A loop ends its row.
         self._rowptr, self._col = csr.rowptr, csr.col
         self._scale = csr.rowptr.diff().double().rsqrt() if gcn_norm else None
         self.gcn_norm = gcn_norm

@@ -138,7 +138,7 @@ def test_compile_takes_a_graph_and_follows_use_backend(backend):
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     with running(backend):
         found = step(compiled, layer, x, graph)
-    assert graph._forms  # The op found this graph, and prepared no other.
+    assert graph._store.forms  # The op found this graph, and prepared no other.
     with nk.use_backend("reference"), nk.record_calls() as record:
         assert_accurate(found, step(compiled, layer, x, graph))
     assert record.fused == 0

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import leaky_relu
 
 import nasc_kernels as nk
+from nasc_kernels.graph.pattern import read_edges
 from nasc_kernels.ops.attention import attend
 from python_tests.ops import plain
 from python_tests.support import (
@@ -108,8 +109,11 @@ def test_dropout_edge_features_and_returned_weights_match_autograd(backend):
 
         def function(x_src, x_dst, att, bias, addend, edge, proj):
             keys = (x_src[..., 0], x_dst[..., 0], None) if kind == "gat" else (None, x_dst, att)
+            pattern, _ = read_edges(
+                index.to(device), x_src, x_dst, loops="replace" if loops else "keep"
+            )
             return attend(
-                *(x_src, *keys, index.to(device), 0.2, p, loops),
+                *(x_src, *keys, pattern, 0.2, p),
                 edge_attr=None if kind == "none" else edge,
                 edge_proj=proj if kind == "projected" else None,
                 bias=bias,

@@ -6,17 +6,17 @@ import torch
 from torch_geometric.utils import to_torch_csr_tensor
 
 import nasc_kernels as nk
-from nasc_kernels.backends import cpu
-from nasc_kernels.graph import cache
+from nasc_kernels.backends.cpu import csr
+from nasc_kernels.graph import cache, matrix
 from python_tests.support import Square, converted, device_of, on_backends, running, small_graph
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """The patterns that have been sorted."""
-    built, build = [], cpu.build_csr
-    monkeypatch.setattr(cpu, "build_csr", lambda *args: built.append(args) or build(*args))
-    cache.clear()
+    built, build = [], csr._sort
+    monkeypatch.setattr(csr, "_sort", lambda *args: built.append(args) or build(*args))
+    cache.clear_cache()
     return built
 
 
@@ -83,9 +83,9 @@ def test_any_one_changed_index_is_seen(position, dtype):
 
 def test_a_changed_rowptr_is_seen():
     rowptr, col = torch.tensor([0, 2, 2]), torch.tensor([0, 1])
-    assert cache.graph_for_csr(rowptr, col, 2).edge_index[1].tolist() == [0, 0]
+    assert cache.graph_for_csr(col, rowptr, col, 2).edge_index[1].tolist() == [0, 0]
     rowptr.numpy()[1] = 1
-    assert cache.graph_for_csr(rowptr, col, 2).edge_index[1].tolist() == [0, 1]
+    assert cache.graph_for_csr(col, rowptr, col, 2).edge_index[1].tolist() == [0, 1]
 
 
 def test_off_the_cpu_a_snapshot_goes_by_identity_view_and_version():
@@ -94,17 +94,79 @@ def test_off_the_cpu_a_snapshot_goes_by_identity_view_and_version():
     assert snapshot.matches(tensor) and snapshot.matches(tensor.view(2, 8))
     assert not snapshot.matches(tensor[:, :4]) and not snapshot.matches(tensor.clone())
     assert not snapshot.matches(tensor.add_(1))
+
+
+def test_off_the_cpu_a_tensor_without_a_version_is_compared(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     with torch.inference_mode():
-        inferred = torch.empty(2, 8, device="meta")
-    assert not cache.Snapshot(inferred).matches(inferred)
+        inferred = small_graph()
+        snapshot = cache.Snapshot(inferred)
+        assert snapshot.matches(inferred) and not snapshot.matches(inferred.add_(1))
+
+
+def held_bytes():
+    graphs = [entry.graph for entry in cache._entries.values()]
+    return [graph._edges.nbytes + graph._store.count_bytes() for graph in graphs]
+
+
+def test_windows_of_one_list_go_with_their_views_and_are_bounded_while_they_live(builds):
+    x, index = torch.ones(50, 1), torch.randint(50, (2, 600_000))
+    for start in range(20):
+        nk.ops.spmm(x, index[:, start : start + 500_000])
+    assert not cache._entries
+    windows = [index[:, start : start + 500_000] for start in range(40)]
+    for window in windows:
+        nk.ops.spmm(x, window)
+    assert 1 < len(held_bytes()) < 20 and sum(held_bytes()[:-1]) <= 8 * index.nbytes
+    nk.clear_cache()
+    assert not cache._entries
+
+
+def test_a_new_view_of_a_whole_tensor_is_found_again(builds):
+    x, pairs = torch.ones(12, 1), small_graph().T.contiguous()
+    assert torch.equal(nk.ops.spmm(x, pairs.T), nk.ops.spmm(x, pairs.T)) and len(builds) == 1
+
+
+def test_it_is_bounded_in_bytes_but_always_holds_the_latest_graph(builds, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 3_000_000)
+    x = torch.ones(50, 1, requires_grad=True)
+    graphs = [torch.randint(50, (2, count)) for count in [50_000] * 9 + [900_000]]
+    for index in [*graphs, graphs[-1]]:
+        nk.ops.spmm(x, index, norm="sym").sum().backward()
+        assert sum(held_bytes()[:-1]) <= cache.MAX_BYTES
+    assert len(builds) == 2 * len(graphs) and len(held_bytes()) > 1
+
+
+def test_layers_with_different_weights_normalise_once_each(monkeypatch):
+    calls, weigh = [], matrix.weigh
+    monkeypatch.setattr(matrix, "weigh", lambda *args: calls.append(args) or weigh(*args))
+    x, graph = torch.randn(12, 6), nk.Graph(small_graph(), 12)
+    weights = torch.rand(2, graph.num_edges).unbind()
+    for weight in weights * 3:
+        Square("GCNConv")(x, graph, weight)
+    assert len(calls) == 2
+    for _ in range(10):  # As dropout on the edges makes them.
+        nk.ops.spmm(x, graph, edge_weight=torch.rand(graph.num_edges))
+    assert len(graph._store.weights) == 3
 
 
 def test_a_cuda_graph_capture_keeps_nothing_that_a_replay_could_outdate(monkeypatch):
     x, index = torch.randn(12, 2), small_graph()
     graph, weight = nk.Graph.from_edge_index(index, 12), torch.rand(index.size(1))
-    for module in ("cache", "matrix"):
+    for module in ("cache", "matrix", "prepare"):
         monkeypatch.setattr(f"nasc_kernels.graph.{module}.in_capture", lambda tensor: True)
     with pytest.raises(RuntimeError, match=r"edge_index must be a nasc_kernels\.Graph"):
         nk.ops.spmm(x, index)
-    nk.ops.spmm(x, graph, edge_weight=weight)
-    assert [key[0] for key in graph._forms] == ["csr"]
+    for edge_weight in (weight, None):
+        nk.ops.spmm(x, graph, edge_weight=edge_weight)
+    assert not (graph._store.patterns or graph._store.forms or graph._store.weights)
+
+
+def test_a_graph_frees_nothing_that_a_captured_step_may_read():
+    conv, graph = nk.nn.GATv2Conv(6, 2, heads=2, dropout=0.5), nk.Graph(small_graph(), 12)
+    conv.eval()(torch.randn(12, 6), graph)
+    (before,) = graph._store.patterns.values()
+    conv.train()(torch.randn(12, 6), graph)
+    (after,) = graph._store.patterns.values()
+    assert before.ids is None and after.ids is not None
+    assert after.col is before.col and after.rowptr is before.rowptr

@@ -3,9 +3,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nasc_kernels as nk
+from nasc_kernels.graph.matrix import make_matrix
+from nasc_kernels.graph.pattern import read_edges
 from nasc_kernels.ops.attention import attend
 from nasc_kernels.ops.epilogue import epilogue
 from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.runtime.registration import REGISTERED
 from python_tests.support import assert_accurate, leaves_of, running, small_graph
 
 
@@ -13,15 +16,16 @@ def leaf(*shape):
     return torch.rand(shape, requires_grad=True)
 
 
+def pattern(loops):
+    return read_edges(INDEX, leaf(12, 1), loops=loops)[0]
+
+
 INDEX = small_graph()
 EDGES = INDEX.size(1)
 CALLS = {
     "spmm": lambda: propagate(
         leaf(12, 5),
-        INDEX,
-        sym=True,
-        loops="complete",
-        edge_weight=leaf(EDGES),
+        make_matrix(pattern("complete"), leaf(12, 5), leaf(EDGES), sym=True),
         bias=leaf(5),
         addend=leaf(12, 5),
     ),
@@ -31,7 +35,7 @@ CALLS = {
     "nasc_layer": lambda: nk.nn.NASCConv(5, alpha="channel", backbone="sage")(leaf(12, 5), INDEX),
     "nasc_layer bare": lambda: nk.nn.NASCConv(5, skip="res", act=None)(leaf(12, 5), INDEX),
     "attention": lambda: attend(
-        *(leaf(12, 2, 3), None, leaf(12, 2, 3), leaf(2, 3), INDEX, 0.2, 0.5, True),
+        *(leaf(12, 2, 3), None, leaf(12, 2, 3), leaf(2, 3), pattern("replace"), 0.2, 0.5),
         edge_attr=leaf(EDGES + 12, 4),
         edge_proj=leaf(4, 6),
         addend=leaf(12, 2, 3),
@@ -69,6 +73,10 @@ def test_opcheck(case):
 
     torch.library.opcheck(forward, copied(list(args), True))
     torch.library.opcheck(backward, copied(list(backward_args), False))
+
+
+def test_every_registered_op_has_an_opcheck_case():
+    assert {case.split()[0] for case in CALLS} == set(REGISTERED) - {"add_scaled"}  # The manual's.
 
 
 def test_opcheck_of_the_fallback_record():

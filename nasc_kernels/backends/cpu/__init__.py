@@ -1,24 +1,28 @@
 """Thin calls into the C++ kernels of csrc/."""
 
 from nasc_kernels.backends.cpu.attention import attention, attention_backward
-from nasc_kernels.backends.cpu.csr import build_csr, degree_scale, edge_values, same_contents
+from nasc_kernels.backends.cpu.csr import build, same_contents, survey
 from nasc_kernels.backends.cpu.epilogue import epilogue, epilogue_backward, gate_backward
 from nasc_kernels.backends.cpu.extension import INSTRUCTION_SET, THREADED
 from nasc_kernels.backends.cpu.layer import layer, layer_backward, layer_pays
 from nasc_kernels.backends.cpu.product import product, product_pays
 from nasc_kernels.backends.cpu.propagate import edge_dot, propagate, propagate_mix
 
-NAME = "cpu"
+HAS_KERNELS = True
+
+
+def status() -> str:
+    return f"ready ({INSTRUCTION_SET}, {'OpenMP' if THREADED else 'one thread'})"
+
 
 __all__ = [
+    "HAS_KERNELS",
     "INSTRUCTION_SET",
     "THREADED",
     "attention",
     "attention_backward",
-    "build_csr",
-    "degree_scale",
+    "build",
     "edge_dot",
-    "edge_values",
     "epilogue",
     "epilogue_backward",
     "gate_backward",
@@ -30,4 +34,6 @@ __all__ = [
     "propagate",
     "propagate_mix",
     "same_contents",
+    "status",
+    "survey",
 ]

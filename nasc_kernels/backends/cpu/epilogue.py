@@ -45,6 +45,6 @@ def gate_backward(
     assert mix.h is not None and mix.logits is not None
     to_h = empty(mix.h.shape, mix.h) if reuse_h is None else reuse_h
     to_x = empty(mix.x.shape, mix.x) if reuse_x is None else reuse_x
-    third = empty(mix.logits.shape, mix.logits) if gate is None else torch.zeros_like(gate)
-    launch("gate_backward", grad_skip, grad_skip.size(1), grad_h, mix, gate, to_h, to_x, third)
-    return to_h, to_x, third
+    to_gate = empty(mix.logits.shape, mix.logits) if gate is None else torch.zeros_like(gate)
+    launch("gate_backward", grad_skip, grad_skip.size(1), grad_h, mix, gate, to_h, to_x, to_gate)
+    return to_h, to_x, to_gate

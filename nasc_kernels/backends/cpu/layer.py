@@ -18,7 +18,6 @@ _TOTALS = ("weight", "root_weight", "bias", "gate")  # In the order of `LayerTot
 
 
 def layer_pays(rows: int, weight: Tensor) -> bool:
-    """Whether `layer` takes these sizes, and beats its steps run one by one."""
     if not PRODUCT_IS_FASTER or weight.dtype != torch.float32:
         return False
     out_channels, in_channels = weight.shape
@@ -29,7 +28,6 @@ def layer_pays(rows: int, weight: Tensor) -> bool:
 def layer(
     csr: Csr, values: Tensor | None, x: Tensor, x_dst: Tensor, own: Layer
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The layer's output, h, the gate's logits and the epilogue's bits."""
     (rows, in_channels), width = x_dst.shape, own.weight.size(0)
     h, out = empty((rows, in_channels), x), empty((rows, width), x)
     logits = None if own.gate is None else empty((rows,), x)
@@ -53,10 +51,6 @@ def layer_backward(
     to_x: Tensor | None,
     needs: Collection[str],
 ) -> dict[str, Tensor]:
-    """The gradients of the parameters in `needs`. With `to_h`, which it fills, the gate's too.
-
-    `to_x` is filled only if there is a gate or a root weight.
-    """
     rows, (width, in_channels) = grad.size(0), own.weight.shape
     wanted = {*needs, "gate"} if to_h is not None else needs
     parameters = {name: getattr(own, name) for name in _TOTALS if name in wanted}

@@ -20,7 +20,6 @@ _PART_NODES, _MAX_PARTS = 1024, 128
 
 
 def product_pays(left: Tensor, cols: int) -> bool:
-    """Whether `product` beats torch's for `left`, a matrix of nodes or its transpose."""
     if not PRODUCT_IS_FASTER or left.numel() * cols < _MIN_MULTIPLICATIONS:
         return False
     nodes, width = left.shape[::-1] if _is_over_nodes(left) else left.shape
@@ -31,10 +30,6 @@ def product_pays(left: Tensor, cols: int) -> bool:
 def product(
     left: Tensor, right: Tensor, addend: Tensor | None, share: float, reuse: Tensor | None
 ) -> Tensor:
-    """`left @ right + share addend` in fp32, for factors of any strides and no size 0.
-
-    `addend` has the result's shape or one row's, `[cols]`. `reuse` may be `addend`.
-    """
     (rows, inner), cols = left.shape, right.size(1)
     factors = _matrix(left), _matrix(right), rows, inner, cols
     if _is_over_nodes(left):

@@ -33,14 +33,16 @@ def propagate_mix(
     x: Tensor,
     x_dst: Tensor,
     gate: Tensor | None,
-    a: float,
-    b: float,
+    x_share: float,
+    h_share: float,
     with_skip: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     h = empty(x_dst.shape, x)
     skip = empty(x_dst.shape, x) if with_skip else None
     logits = None if gate is None else empty((csr.num_rows,), gate)
-    launch("propagate_mix", csr, values, x, x.size(1), x_dst, gate, a, b, h, skip, logits)
+    launch(
+        "propagate_mix", csr, values, x, x.size(1), x_dst, gate, x_share, h_share, h, skip, logits
+    )
     return h, skip, logits
 
 

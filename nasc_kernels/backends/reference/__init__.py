@@ -3,23 +3,42 @@
 Every forward function is differentiable, so none of them writes to a `reuse` buffer.
 """
 
+from nasc_kernels.backends.no_shortcuts import (
+    layer,
+    layer_backward,
+    layer_pays,
+    product,
+    product_pays,
+)
 from nasc_kernels.backends.reference.attention import attention, attention_backward
-from nasc_kernels.backends.reference.csr import build_csr, degree_scale, edge_values
+from nasc_kernels.backends.reference.csr import build, same_contents, survey
 from nasc_kernels.backends.reference.epilogue import epilogue, epilogue_backward, gate_backward
 from nasc_kernels.backends.reference.propagate import edge_dot, propagate, propagate_mix
 
-NAME = "reference"
+HAS_KERNELS = False
+
+
+def status() -> str:
+    return "ready"
+
 
 __all__ = [
+    "HAS_KERNELS",
     "attention",
     "attention_backward",
-    "build_csr",
-    "degree_scale",
+    "build",
     "edge_dot",
-    "edge_values",
     "epilogue",
     "epilogue_backward",
     "gate_backward",
+    "layer",
+    "layer_backward",
+    "layer_pays",
+    "product",
+    "product_pays",
     "propagate",
     "propagate_mix",
+    "same_contents",
+    "status",
+    "survey",
 ]

@@ -1,11 +1,11 @@
-"""Graph preparation in tensor operations. On a GPU none of them waits for the device."""
+"""Graph preparation in tensor operations. On a GPU `build` does not wait for the device."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Csr, Edges
+from nasc_kernels.backends.interface import Csr, Form, Sorting, Survey, Weighting
 
 
 def entry_rows(csr: Csr) -> Tensor:
@@ -13,22 +13,41 @@ def entry_rows(csr: Csr) -> Tensor:
     return torch.repeat_interleave(csr.rowptr.diff(), output_size=csr.col.numel())
 
 
-def build_csr(edges: Edges, with_ids: bool) -> Csr:
-    row, col = edges.row, edges.col
+def survey(edge_index: Tensor, sizes: tuple[int, int] | None) -> Survey:
+    edges = edge_index.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+    if edge_index.size(1) == 0:
+        return Survey(edges, (0, 0), (-1, -1), 0, (True, True))
+    loops = (edge_index[0] == edge_index[1]).sum(0, keepdim=True)
+    ascending = (edge_index[:, 1:] >= edge_index[:, :-1]).all(1)
+    found = torch.cat([edge_index.amin(1), edge_index.amax(1), loops, ascending]).tolist()
+    is_sorted = bool(found[5]), bool(found[6])
+    return Survey(edges, (found[0], found[1]), (found[2], found[3]), found[4], is_sorted)
+
+
+def build(sorting: Sorting, weighting: Weighting | None) -> Form:
+    csr = sorting.answer(_sort)
+    return Form(csr, None if weighting is None else _values(csr, weighting))
+
+
+def same_contents(tensor: Tensor, copy: Tensor) -> bool:
+    return torch.equal(tensor, copy)
+
+
+def _sort(sorting: Sorting) -> Csr:
+    found, side = sorting.survey, sorting.side
+    row, col = found.edges[side], found.edges[1 - side]
     num_edges, device = row.numel(), row.device
-    if edges.drop_loops and edges.num_loops != 0:
-        kept = row != col
-        count = int(kept.sum()) if edges.num_loops is None else num_edges - edges.num_loops
-        ids = torch.nonzero_static(kept, size=count).view(-1)
+    if sorting.drop_loops and found.num_loops:
+        ids = torch.nonzero_static(row != col, size=num_edges - found.num_loops).view(-1)
         row, col = row[ids], col[ids]
     else:
         ids = torch.arange(num_edges, device=device)
-    if not edges.is_sorted:
+    if not found.is_sorted[side]:
         row, order = row.sort(stable=True)
         col, ids = col[order], ids[order]
-    nodes = torch.arange(edges.num_rows + 1, dtype=torch.int32, device=device)
+    nodes = torch.arange(sorting.num_rows + 1, dtype=torch.int32, device=device)
     rowptr = torch.searchsorted(row, nodes)
-    if loops := edges.added_loops:
+    if loops := sorting.added_loops:
         # Each loop ends its row, so an entry moves up by the number of loops in the rows before.
         rowptr = rowptr + nodes.clamp(max=loops)
         moved = torch.arange(row.numel(), device=device) + row.clamp(max=loops)
@@ -37,23 +56,23 @@ def build_csr(edges: Edges, with_ids: bool) -> Csr:
         ids = torch.cat([ids, nodes[:loops].long() + num_edges])
         col = torch.empty_like(col).index_copy_(0, slots, col)
         ids = torch.empty_like(ids).index_copy_(0, slots, ids)
-    return Csr(rowptr, col, ids if with_ids else None, edges.num_cols, num_edges + loops)
+    return Csr(rowptr, col, ids if sorting.with_ids else None, sorting.num_cols, sorting.num_ids)
 
 
-def edge_values(
-    csr: Csr, weight: Tensor | None, row_scale: Tensor | None, col_scale: Tensor | None
-) -> Tensor:
-    factors = [] if weight is None else [weight[csr.ids]]
-    if row_scale is not None:
-        factors.append(row_scale[entry_rows(csr)])
-    if col_scale is not None:
-        factors.append(col_scale[csr.col])
-    values = factors[0]
-    for factor in factors[1:]:
-        values = values * factor
-    return values
-
-
-def degree_scale(csr: Csr, root: bool, dtype: torch.dtype) -> Tensor:
-    degree = csr.rowptr.diff().to(dtype)
-    return (degree.rsqrt() if root else degree.reciprocal()).masked_fill(degree == 0, 0)
+def _values(csr: Csr, weighting: Weighting) -> Tensor:
+    dtype, weight, sym, mean, root, lone, target_rowptr = weighting
+    by_entry = None if weight is None else weight[csr.ids]
+    if by_entry is not None and not (sym or mean):
+        return by_entry
+    targets, sources, num_sources = entry_rows(csr), csr.col, csr.num_cols
+    if target_rowptr is not None:
+        targets, sources, num_sources = sources, targets, csr.num_rows
+    counts = (csr.rowptr if target_rowptr is None else target_rowptr).diff().to(dtype)
+    of_target = counts.reciprocal().masked_fill(counts == 0, 0) if mean else torch.ones_like(counts)
+    if not sym:
+        scale = of_target[targets]
+    else:
+        root = counts.rsqrt().masked_fill(counts == 0, 0) if root is None else root
+        of_source = torch.nn.functional.pad(root, (0, num_sources - root.numel()), value=lone)
+        scale = (root * of_target)[targets] * of_source[sources]
+    return scale if by_entry is None else by_entry * scale

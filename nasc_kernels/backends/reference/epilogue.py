@@ -19,7 +19,7 @@ def _shares(logits: Tensor) -> tuple[Tensor, Tensor]:
 def skip_term(mix: Mix) -> Tensor:
     """`a x + b h` in the accumulation dtype."""
     wide = wide_dtype(mix.x.dtype)
-    a, b = (mix.a, mix.b) if mix.logits is None else _shares(mix.logits)
+    a, b = (mix.x_share, mix.h_share) if mix.logits is None else _shares(mix.logits)
     term = a * mix.x.to(wide)
     return term if mix.h is None else term + b * mix.h.to(wide)
 
@@ -78,10 +78,10 @@ def gate_backward(
     if grad_h is not None:
         to_h = to_h + grad_h
     if gate is None:
-        third = grad_logits.to(mix.logits.dtype)
+        to_gate = grad_logits.to(mix.logits.dtype)
     else:
         grad_logits = grad_logits.sum(1, keepdim=True)
         gate_x, gate_h = gate.chunk(2)
         to_x, to_h = to_x + grad_logits * gate_x, to_h + grad_logits * gate_h
-        third = (grad_logits * torch.cat([x, h], dim=1)).sum(0)
-    return to_h.to(mix.h.dtype), to_x.to(mix.x.dtype), third
+        to_gate = (grad_logits * torch.cat([x, h], dim=1)).sum(0)
+    return to_h.to(mix.h.dtype), to_x.to(mix.x.dtype), to_gate

@@ -43,13 +43,13 @@ def propagate_mix(
     x: Tensor,
     x_dst: Tensor,
     gate: Tensor | None,
-    a: float,
-    b: float,
+    x_share: float,
+    h_share: float,
     with_skip: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     h = propagate(csr, values, x, wide_dtype(x.dtype))
     logits = None if gate is None else torch.cat([x_dst.to(h.dtype), h], dim=1) @ gate
-    skip = skip_term(Mix(x_dst, h, logits, a, b)).to(x.dtype) if with_skip else None
+    skip = skip_term(Mix(x_dst, h, logits, x_share, h_share)).to(x.dtype) if with_skip else None
     return h.to(x.dtype), skip, logits
 
 

@@ -39,8 +39,8 @@ class _Tail(NamedTuple):
     gate: Tensor | None = None
     logits: Tensor | None = None
     skip: Tensor | None = None
-    a: float = 1.0
-    b: float = 0.0
+    x_share: float = 1.0
+    h_share: float = 0.0
 
 
 @triton.jit(do_not_specialize=["addend_rows"])
@@ -60,8 +60,8 @@ def _propagate_kernel(
     gate_ptr: tl.tensor,
     logits_ptr: tl.tensor,
     skip_ptr: tl.tensor,
-    a: tl.tensor,
-    b: tl.tensor,
+    x_share: tl.tensor,
+    h_share: tl.tensor,
     MERGE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -105,9 +105,9 @@ def _propagate_kernel(
             products = tl.where(in_row, x_dst * gate_x + h * gate_h, 0.0)
             logit = tl.sum(products, 1, keep_dims=True)
             tl.store(logits_ptr + row, logit, mask=is_whole)
-            a, b = tl.sigmoid(logit), tl.sigmoid(-logit)
+            x_share, h_share = tl.sigmoid(logit), tl.sigmoid(-logit)
         if skip_ptr is not None:
-            tl.store(skip_ptr + offsets, a * x_dst + b * h, mask=mask)
+            tl.store(skip_ptr + offsets, x_share * x_dst + h_share * h, mask=mask)
 
 
 def _run(csr: Csr, values: Tensor | None, x: Tensor, out: Tensor, tail: _Tail) -> None:
@@ -147,13 +147,20 @@ def propagate_mix(
     x: Tensor,
     x_dst: Tensor,
     gate: Tensor | None,
-    a: float,
-    b: float,
+    x_share: float,
+    h_share: float,
     with_skip: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     h = x.new_empty((csr.num_rows, x.size(1)))
     skip = torch.empty_like(h) if with_skip else None
     logits = None if gate is None else gate.new_empty(csr.num_rows)
-    tail = _Tail(x_dst=x_dst, gate=gate, logits=logits, skip=skip, a=float(a), b=float(b))
+    tail = _Tail(
+        x_dst=x_dst,
+        gate=gate,
+        logits=logits,
+        skip=skip,
+        x_share=float(x_share),
+        h_share=float(h_share),
+    )
     _run(csr, values, x, h, tail)
     return h, skip, logits

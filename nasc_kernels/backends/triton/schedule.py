@@ -7,12 +7,13 @@ host wait for the device, so all sizes are upper bounds and the tables end in pa
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Csr
+from nasc_kernels.backends import reference
+from nasc_kernels.backends.interface import Csr, Form, Schedule, Sorting, Weighting
 from nasc_kernels.backends.triton import tiles
 
 # Pieces grow past the hub limit rather than outnumber this by more than the hubs, which bounds the
@@ -20,29 +21,14 @@ from nasc_kernels.backends.triton import tiles
 _MAX_CUTS = 2**16
 
 
-class Schedule(NamedTuple):
-    """Two int64 tables of (start, length, row, slot), padded to whole tiles with row -1."""
-
-    items: Tensor  # Ranges of entries. The slot of a whole row is -1.
-    hubs: Tensor  # Ranges of slots.
-    max_items: int
-    max_hubs: int
-    max_slots: int
-
-    def scratch(self, *shape: int) -> Tensor:
-        """An fp32 buffer with `shape` elements a slot."""
-        return self.items.new_empty((self.max_slots, *shape), dtype=torch.float32)
+def build(sorting: Sorting, weighting: Weighting | None) -> Form:
+    csr, values = reference.build(sorting, weighting)
+    return Form(csr if csr.schedule else replace(csr, schedule=schedule_for(csr)), values)
 
 
 def schedule_for(csr: Csr) -> Schedule:
-    key = ("triton", tiles.hub_limit())
-    schedule = csr.plans.get(key)
-    if schedule is None:
-        schedule = _build(csr, max(tiles.hub_limit(), tiles.ceil_div(csr.col.numel(), _MAX_CUTS)))
-        # What is made during a capture holds nothing until the CUDA graph is replayed.
-        if not (csr.col.is_cuda and torch.cuda.is_current_stream_capturing()):
-            csr.plans[key] = schedule
-    return schedule
+    limit = max(tiles.hub_limit(), tiles.ceil_div(csr.col.numel(), _MAX_CUTS))
+    return csr.schedule or _build(csr, limit)
 
 
 def _build(csr: Csr, limit: int) -> Schedule:

@@ -127,7 +127,7 @@ def _first_call(case: Case, name: str, entry: Entry, label: str) -> tuple[Tensor
         return on_kernels(label, step) if entry.ours else step()
 
     if entry.ours:
-        cache.clear()
+        cache.clear_cache()
     results, entry.record["first_seconds"] = timed(prepare_and_step, case.shape.device)
     if not case.has_dropout:
         return results

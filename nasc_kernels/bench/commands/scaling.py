@@ -74,7 +74,7 @@ def _edges(args: Namespace, shape: Shape) -> Iterator[Row]:
 
 def _first_seen(args: Namespace, shape: Shape) -> Iterator[Row]:
     def unprepared(step: Any) -> None:
-        cache.clear()
+        cache.clear_cache()
         step()
 
     workloads = [graphs.molecules(32), find_graph("cora-like", args.root)]

@@ -9,8 +9,8 @@ import torch
 
 import nasc_kernels as nk
 from nasc_kernels.backends import cpu, reference
-from nasc_kernels.backends.interface import Edges, wide_dtype
-from python_tests.support import assert_accurate, results, running, threads
+from nasc_kernels.backends.interface import Weighting, wide_dtype
+from python_tests.support import assert_accurate, results, running, sorted_edges, threads
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -45,9 +45,10 @@ def test_exp_is_accurate_to_its_underflow():
 @pytest.mark.parametrize("loops", [(False, 0), (True, 300), (False, 300)])
 def test_the_counting_sort_is_the_references(count, loops):
     row, col = (torch.randint(n, (70_000,), dtype=torch.int32) for n in (500, 300))
-    edges = Edges(row, col, 500, 300, *loops, False, None)
     with threads(count):
-        found, expected = cpu.build_csr(edges, True), reference.build_csr(edges, True)
+        found, expected = (
+            sorted_edges(b, row, col, 500, 300, *loops).csr for b in (cpu, reference)
+        )
     for field in ("rowptr", "col", "ids"):
         assert torch.equal(getattr(found, field), getattr(expected, field))
 
@@ -56,7 +57,7 @@ def test_the_counting_sort_is_the_references(count, loops):
 def test_propagation_at_every_way_to_cut_a_row_into_strips(dtype):
     row = torch.tensor([0] * 70 + [2] * 3 + [3] * 600, dtype=torch.int32)
     col = torch.randint(9, row.shape, dtype=torch.int32)
-    csr = cpu.build_csr(Edges(row, col, 4, 9, False, 0, True, None), False)
+    csr = sorted_edges(cpu, row, col, 4, 9).csr
     wide = wide_dtype(dtype)
     values = torch.randint(-3, 4, row.shape).to(wide)
     for width in [*range(1, 230), 716, 1256, 1257]:
@@ -69,8 +70,21 @@ def test_propagation_at_every_way_to_cut_a_row_into_strips(dtype):
 @pytest.mark.parametrize("backend", [cpu, reference])
 def test_degree_scales(backend, root):
     row = torch.tensor([0, 2, 2, 2, 2], dtype=torch.int32)
-    csr = backend.build_csr(Edges(row, row, 3, 3, False, 0, True, None), False)
-    assert backend.degree_scale(csr, root, torch.float64).tolist() == [1, 0, 0.5 if root else 0.25]
+    weighting = Weighting(torch.float64, sym=root, mean=not root)
+    values = sorted_edges(
+        backend, row, torch.tensor([0, 0, 1, 2, 2]).int(), 3, 3, weighting=weighting
+    ).values
+    assert values.tolist() == ([1, 0.5, 0, 0.25, 0.25] if root else [1, 0.25, 0.25, 0.25, 0.25])
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("count", [0, 1, 7, 200_000])
+def test_the_survey_is_the_references(dtype, count):
+    edges = torch.randint(-3, 40, (count, 2), dtype=dtype).T
+    edges[1] = edges[1].sort().values
+    with threads(3):
+        found, expected = cpu.survey(edges, None), reference.survey(edges, None)
+    assert found[1:] == expected[1:] and torch.equal(found.edges, expected.edges)
 
 
 def test_results_do_not_depend_on_the_threads():
@@ -113,7 +127,6 @@ def test_running_out_of_memory_raises_and_the_next_call_works(whose):
 @pytest.mark.parametrize("loops", [(False, 0), (True, 30), (False, 30)])
 def test_the_references_route_without_a_sort_or_a_wait(loops):
     row, col = torch.randint(50, (900,)).sort().values.int(), torch.randint(30, (900,)).int()
-    edges = Edges(row, col, 50, 30, *loops, True, int((row == col).sum()))
-    found, expected = reference.build_csr(edges, True), cpu.build_csr(edges, True)
+    found, expected = (sorted_edges(b, row, col, 50, 30, *loops).csr for b in (reference, cpu))
     for field in ("rowptr", "col", "ids"):
         assert torch.equal(getattr(found, field), getattr(expected, field))

@@ -1,21 +1,10 @@
 """Running a call on the Triton back end and comparing it with the reference in fp64."""
 
-from contextlib import contextmanager
-
 import torch
 
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
-
-
-@contextmanager
-def fresh_buffers_hold_nan():
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before)
+from python_tests.support import fresh_buffers_hold_nan
 
 
 def assert_matches_reference(call):

@@ -46,14 +46,6 @@ def test_it_is_built_without_reading_a_tensor():
     assert plan.items.is_meta and plan.max_hubs > 0
 
 
-def test_it_is_kept_for_each_hub_limit():
-    csr = with_degrees([3, 30])
-    plan = schedule.schedule_for(csr)
-    with tiles.use_table(tiles.changed(hub_limit=4)):
-        assert schedule.schedule_for(csr).max_items > plan.max_items
-    assert schedule.schedule_for(csr) is plan
-
-
 @pytest.mark.parametrize("degrees", [[2**33, 5], [2**23] * 9])
 def test_scratch_memory_is_bounded_on_huge_graphs(degrees):
     plan = schedule.schedule_for(with_degrees(degrees))
