@@ -160,10 +160,11 @@ def owner_of(edges: Tensor) -> Graph | None:
 def check_edge_index(edge_index: Tensor) -> None:
     """Check all that can be known without reading the indices."""
     _check_index_tensor("edge_index", edge_index)
-    if edge_index.dim() != 2 or edge_index.size(0) != 2:
+    shape = edge_index.shape
+    if len(shape) != 2 or shape[0] != 2:
         raise ValueError(f"edge_index must have shape [2, edges], got {list(edge_index.shape)}")
-    if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-        _check_edge_count(edge_index.size(1))
+    if type(shape[1]) is int and not torch.compiler.is_compiling():  # Not a tracer's symbol.
+        _check_edge_count(shape[1])
 
 
 def _check_index_tensor(name: str, tensor: Tensor) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
+import torch_geometric
 from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
@@ -36,8 +37,13 @@ from nasc_kernels.ops.attention import attend
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.replay import as_in_forward
 
-# The output, or with it the edges and their attention weights.
-Attended: TypeAlias = Tensor | tuple[Tensor, tuple[Edges, Tensor]]
+IS_PYG_2_7 = torch_geometric.__version__.startswith("2.7.")
+
+# The output, or with it the edges and their attention weights. TorchScript takes only the first.
+if TYPE_CHECKING:
+    Attended: TypeAlias = Any
+else:
+    Attended = Tensor
 
 
 def attention_reason(
@@ -51,6 +57,8 @@ def attention_reason(
     """The reasons to fall back that only attention layers have."""
     if is_adjacency(edge_index) and (edge_attr is not None or returns):
         return "adj_t with edge_attr or returned attention"
+    if returns is False and IS_PYG_2_7:
+        return "return_attention_weights=False, for which PyG 2.7 returns them"
     if (
         size is not None
         and isinstance(edge_index, EdgeIndex)

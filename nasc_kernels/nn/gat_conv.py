@@ -1,10 +1,12 @@
 """PyG's GATConv on the attention kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
+from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from nasc_kernels.graph.pattern import (
     Edges,
@@ -19,6 +21,7 @@ from nasc_kernels.nn.routing import (
     falls_back,
     sides,
     sized_for_pyg,
+    stock_forward,
 )
 from nasc_kernels.ops.products import linear
 from nasc_kernels.runtime.compat import in_autocast
@@ -36,16 +39,30 @@ class GATConv(pyg.GATConv):
     # edge_updater_type: (alpha: OptPairTensor, edge_attr: OptTensor)
     # propagate_type: (x: OptPairTensor, alpha: Tensor)
     propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+    _stock_forward = stock_forward(pyg.GATConv)
 
     def forward(
         self,
-        x: NodeFeatures,
-        edge_index: Edges,
-        edge_attr: Tensor | None = None,
-        size: Sizes = None,
+        x: Tensor | OptPairTensor,
+        edge_index: Adj,
+        edge_attr: OptTensor = None,
+        size: Size = None,
         return_attention_weights: bool | None = None,
     ) -> Attended:
-        returns = return_attention_weights
+        if not torch.jit.is_scripting():
+            return self._routed(x, edge_index, edge_attr, size, return_attention_weights)
+        out: Any = self._stock_forward(x, edge_index, edge_attr, size, return_attention_weights)
+        assert isinstance(out, Tensor), "to script returned attention weights, unfuse the layer"
+        return out
+
+    def _routed(
+        self,
+        x: NodeFeatures,
+        edge_index: Edges,
+        edge_attr: Tensor | None,
+        size: Sizes,
+        returns: bool | None,
+    ) -> Attended:
         reason = attention_reason(self, x, edge_index, edge_attr, returns, size)
         if falls_back(self, pyg.GATConv, x, edge_index, reason):
             edge_index, size = sized_for_pyg(self, x, edge_index, size)

@@ -1,7 +1,11 @@
 """PyG's GATv2Conv on the attention kernels."""
 
+from typing import Any
+
+import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
+from torch_geometric.typing import Adj, OptTensor, PairTensor
 
 from nasc_kernels.graph.pattern import Edges
 from nasc_kernels.nn.attention import Attended, EdgeAttention, attention_reason
@@ -13,6 +17,7 @@ from nasc_kernels.nn.routing import (
     falls_back,
     sides,
     sized_for_pyg,
+    stock_forward,
 )
 from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM
 
@@ -26,18 +31,28 @@ class GATv2Conv(pyg.GATv2Conv):
     # edge_updater_type: (x: PairTensor, edge_attr: OptTensor)
     # propagate_type: (x: PairTensor, alpha: Tensor)
     propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+    _stock_forward = stock_forward(pyg.GATv2Conv)
 
     def forward(
         self,
-        x: NodeFeatures,
-        edge_index: Edges,
-        edge_attr: Tensor | None = None,
+        x: Tensor | PairTensor,
+        edge_index: Adj,
+        edge_attr: OptTensor = None,
         return_attention_weights: bool | None = None,
     ) -> Attended:
-        reason = attention_reason(self, x, edge_index, edge_attr, return_attention_weights)
+        if not torch.jit.is_scripting():
+            return self._routed(x, edge_index, edge_attr, return_attention_weights)
+        out: Any = self._stock_forward(x, edge_index, edge_attr, return_attention_weights)
+        assert isinstance(out, Tensor), "to script returned attention weights, unfuse the layer"
+        return out
+
+    def _routed(
+        self, x: NodeFeatures, edge_index: Edges, edge_attr: Tensor | None, returns: bool | None
+    ) -> Attended:
+        reason = attention_reason(self, x, edge_index, edge_attr, returns)
         if falls_back(self, pyg.GATv2Conv, x, edge_index, reason):
             edge_index, _ = sized_for_pyg(self, x, edge_index)
-            return super().forward(x, edge_index, edge_attr, return_attention_weights)
+            return super().forward(x, edge_index, edge_attr, returns)
         sources, targets = sides(x)
         if targets is None:
             raise ValueError("x[1] is None, but GATv2Conv's score needs the targets' features")
@@ -57,4 +72,4 @@ class GATv2Conv(pyg.GATv2Conv):
                 edge_proj = call.projection(edge_attr)
             if edge_proj is None:
                 edge_attr = self.lin_edge(edge_attr)
-        return call.run(None, x_dst, self.att, edge_attr, edge_proj, res, return_attention_weights)
+        return call.run(None, x_dst, self.att, edge_attr, edge_proj, res, returns)

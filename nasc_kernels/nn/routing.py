@@ -128,19 +128,19 @@ def _layer_reason(conv: MessagePassing, base: type) -> str | None:
         return "explain is on"
     if conv.decomposed_layers != 1:
         return f"decomposed_layers is {conv.decomposed_layers}"
-    if not (acts_as(conv.aggr_module, SumAggregation) or takes_mean(conv)):
+    aggregation, cls, own = conv.aggr_module, type(conv), conv.__dict__
+    if not (acts_as(aggregation, SumAggregation) or acts_as(aggregation, MeanAggregation)):
         return f"aggr is {conv.aggr}"
     if kind := message_hooks(conv):
         return f"it has {kind}"
-    if has_hooks(conv.aggr_module):
+    if has_hooks(aggregation):
         return "aggr_module has hooks"
-    cls = type(conv)
     for step in _STEPS:
-        if getattr(cls, step) is not getattr(base, step) or step in conv.__dict__:
+        if getattr(cls, step) is not getattr(base, step) or step in own:
             return f"{step} is overridden"
     for driver in _DRIVERS:
         # PyG puts versions of these that it has generated on classes and instances.
-        origin = getattr(conv if driver in conv.__dict__ else cls, driver).__module__
+        origin = getattr(conv if driver in own else cls, driver).__module__
         if origin != MessagePassing.__module__ and not origin.endswith("_" + driver):
             return f"{driver} is overridden"
     return None

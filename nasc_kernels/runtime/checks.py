@@ -25,7 +25,7 @@ def check_features(
         raise ValueError(f"{name} must have shape [{', '.join(dims)}], got {list(shape)}")
     if rows is not None and shape[0] != rows:
         raise ValueError(f"{name} has {shape[0]} rows, but the edges are for {rows} nodes")
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if type(shape[0]) is not int or torch.compiler.is_compiling():
         return  # A comparison would narrow the range of a dynamic size.
     if not 0 < shape[1:].numel() <= MAX_WIDTH:
         raise ValueError(
@@ -56,7 +56,7 @@ def check_beside(
         dtypes = FLOATS[3:] if x.dtype == torch.float64 else FLOATS[:3]
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} has the dtype {tensor.dtype} but the features have {x.dtype}")
-    if tensor.device != x.device:
+    if not (tensor.is_cpu and x.is_cpu) and tensor.device != x.device:
         raise ValueError(f"{name} is on {tensor.device} but the features are on {x.device}")
 
 

@@ -245,8 +245,9 @@ def own_parameters(module: Module) -> dict[str, Any]:
 
 def message_hooks(conv: MessagePassing) -> str | None:
     """The first kind of message-passing hook that the layer has."""
+    stored = conv.__dict__
     for kind in _MESSAGE_HOOKS:
-        if getattr(conv, kind):
+        if stored[kind]:
             return kind[1:]
     return None
 

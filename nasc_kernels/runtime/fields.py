@@ -20,8 +20,8 @@ class Fields(Generic[Args]):
     Attributes:
         names, schema_types: Of each field.
         tensors: The positions of the fields that are a tensor or None.
-        handles: The positions of those that are a tensor in traced code and otherwise an object
-            that stands for it. Kernels do not read these, so they are passed on as they are.
+        tensors_and_handles: Those, and the fields that are a tensor in traced code and otherwise
+            an object that stands for it. No kernel reads such a handle, so it is passed as it is.
     """
 
     def __init__(self, args_type: type[Args]) -> None:
@@ -34,22 +34,25 @@ class Fields(Generic[Args]):
             self._inner += [(position, inner)] if inner else []
             self.names += inner.names if inner else [name]
             self.hints += inner.hints if inner else [hint]
+        self._outward = self._inner[::-1]
+        self._spans = [(at, at + len(inner.names), inner) for at, inner in self._inner]
         self.schema_types = [_schema_type(hint) for hint in self.hints]
         slots = [i for i, kind in enumerate(self.schema_types) if kind.startswith("Tensor")]
         self.tensors = [i for i in slots if self.hints[i] in (Tensor, Tensor | None)]
-        self.handles = [i for i in slots if i not in self.tensors]
+        self.tensors_and_handles = slots
 
     def flatten(self, args: Args) -> list[Any]:
         values = list(args)
-        for position, inner in self._inner[::-1]:
-            values[position : position + 1] = inner.flatten(args[position])
+        for position, inner in self._outward:
+            held = args[position]
+            values[position : position + 1] = inner.flatten(held) if inner._spans else held
         return values
 
     def nest(self, values: Sequence[Any]) -> Args:
-        values = list(values)
-        for position, inner in self._inner:
-            end = position + len(inner.names)
-            values[position:end] = [inner.nest(values[position:end])]
+        if self._spans:
+            values = list(values)
+            for start, end, inner in self._spans:
+                values[start:end] = [inner.nest(values[start:end])]
         return tuple.__new__(self._type, values)
 
 

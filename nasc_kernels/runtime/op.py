@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
@@ -86,14 +87,17 @@ class Op(Generic[Args]):
     def apply(self, args: Args) -> Tensors:
         """Run eagerly, as the autograd Function if anything needs a gradient."""
         values, names, needs, tensors = self.fields.flatten(args), self.fields.names, [], []
+        is_dense = True
         for slot in self.fields.tensors:
             if (tensor := values[slot]) is None:
                 continue
             if type(tensor) not in PLAIN_TYPES and not has_memory(tensor):
                 return self.fall_back(args, f"{names[slot]} is a {type(tensor).__name__}")
+            is_dense = is_dense and tensor.is_contiguous()
             if tensor.requires_grad:
                 needs.append(names[slot])
                 tensors.append(tensor)
+        args = args if is_dense else self.densely(values)
         if not torch.is_grad_enabled():
             return self.run_forward(args, values)
         return self._function.apply((args, values, needs), *tensors)
@@ -105,7 +109,7 @@ class Op(Generic[Args]):
 
     def run_forward(self, args: Args, values: Values) -> Tensors:
         backend = self._backend_for(values)
-        outputs = _without_autocast(values[0], self.forward, backend, self._dense(args, values))
+        outputs = _without_autocast(values[0], self.forward, backend, args)
         if self.is_layer and backend.HAS_KERNELS:
             record_fused()
         elif self.is_layer:
@@ -118,12 +122,12 @@ class Op(Generic[Args]):
         outputs: Tensors,
         grads: Tensors,
         needs: list[str],
+        unsaved: Collection[str],
         backend: Backend | None = None,
     ) -> Grads:
         outputs = [None if t is None else t.contiguous() for t in outputs]
         grads = [None if t is None else t.contiguous() for t in grads]
-        args = self.fields.nest(values)
-        args = self._dense(args, values, self.unsaved(args, needs))
+        args = self.densely(values, unsaved)
         backend = backend or self._backend_for(values)
         return _without_autocast(values[0], self.backward, backend, args, outputs, grads, needs)
 
@@ -132,15 +136,15 @@ class Op(Generic[Args]):
     ) -> None:
         dropped, names = self.unsaved(args, needs), self.fields.names
         constants, slots, stand_ins = values.copy(), [], []
-        for slot in (*self.fields.tensors, *self.fields.handles):
+        for slot in self.fields.tensors_and_handles:
             value = values[slot]
-            if isinstance(value, Tensor):
+            if value is not None and isinstance(value, Tensor):
                 constants[slot] = None
                 if names[slot] in dropped:
                     stand_ins.append((slot, value.shape, value.dtype))
                 else:
                     slots.append(slot)
-        ctx.layout = constants, slots, stand_ins, needs, values[0].device
+        ctx.layout = constants, slots, stand_ins, needs, dropped, values[0].device
         ctx.save_for_backward(
             *[values[i] for i in slots], *[outputs[i] for i in self.saved_outputs]
         )
@@ -152,26 +156,29 @@ class Op(Generic[Args]):
         self,
         ctx: Any,
         grads: Tensors,
-        first_order: Callable[[Values, Tensors, Tensors, list[str]], Grads] | None,
+        first_order: Callable[[Values, Tensors, Tensors, list[str], Collection[str]], Grads] | None,
+        stand_in: Callable[[torch.Size, torch.dtype, torch.device], Tensor],
     ) -> Grads:
         """The gradients that are needed, in the fields' order, from what `save` has kept.
 
         The reference back end stands in for `first_order` if that is None, and whenever backward
         is itself differentiated or batched.
         """
-        constants, slots, stand_ins, needs, device = ctx.layout
+        constants, slots, stand_ins, needs, dropped, device = ctx.layout
         grads = grads[: self.differentiable]
-        if all(grad is None for grad in grads):
+        if grads[0] is None and all(grad is None for grad in grads):
             return dict.fromkeys(needs)
         values, saved = constants.copy(), ctx.saved_tensors
         for slot, tensor in zip(slots, saved, strict=False):
             values[slot] = tensor
         for slot, shape, dtype in stand_ins:
-            values[slot] = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+            values[slot] = stand_in(shape, dtype, device)
         if first_order is not None and not torch.is_grad_enabled() and not in_transform():
-            found = first_order(values, saved[len(slots) :], grads, needs)
+            found = first_order(values, saved[len(slots) :], grads, needs, dropped)
         elif self.piecewise_linear:
-            found = self.run_backward(values, saved[len(slots) :], grads, needs, backends.plain())
+            found = self.run_backward(
+                values, saved[len(slots) :], grads, needs, dropped, backends.plain()
+            )
         else:
             for slot, _, _ in stand_ins:
                 values[slot] = torch.zeros_like(values[slot])
@@ -188,28 +195,28 @@ class Op(Generic[Args]):
         return outputs
 
     def _function_backward(self, ctx: Any, *grads: Tensor | None) -> Tensors:
-        readable = all(grad is None or has_memory(grad) for grad in grads)
-        found = self.differentiate(ctx, grads, self.run_backward if readable else None)
-        return None, *found.values()
+        first_order = self.run_backward
+        for grad in grads:
+            if grad is not None and not has_memory(grad):
+                return None, *self.differentiate(ctx, grads, None, make_stand_in).values()
+        return None, *self.differentiate(ctx, grads, first_order, _kept_stand_in).values()
 
     def _backend_for(self, values: Values) -> Backend:
         x = values[0]
         device_type = "cpu" if x.is_cpu else x.device.type
         return backends.select(values[self._backend_slot], device_type, x.dtype)
 
-    def _dense(self, args: Args, values: Values, skip: Collection[str] = ()) -> Args:
+    def densely(self, values: Values, unread: Collection[str] = ()) -> Args:
+        """The arguments, nested, with every tensor that a kernel reads made contiguous."""
         for slot in self.fields.tensors:
             value = values[slot]
-            if value is None or value.is_contiguous() or self.fields.names[slot] in skip:
-                continue
-            values = [*values[:slot], value.contiguous(), *values[slot + 1 :]]
-            args = self.fields.nest(values)
-        return args
+            if not (value is None or value.is_contiguous() or self.fields.names[slot] in unread):
+                values = [*values[:slot], value.contiguous(), *values[slot + 1 :]]
+        return self.fields.nest(values)
 
     def _run_reference(self, values: Values) -> Tensors:
         """Forward in operations that torch can differentiate and transform."""
-        args = self._dense(self.fields.nest(values), values)
-        return _without_autocast(values[0], self.forward, backends.plain(), args)
+        return _without_autocast(values[0], self.forward, backends.plain(), self.densely(values))
 
     def _through_reference(self, values: Values, grads: Tensors, needs: list[str]) -> Grads:
         """Gradients from autograd on the reference's forward, which follows any transform."""
@@ -233,6 +240,17 @@ class Op(Generic[Args]):
             outputs, inputs, upstream, create_graph=again, materialize_grads=True
         )
         return dict(zip(needs, found, strict=True))
+
+
+def make_stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """In place of an argument that was not saved: its shape and dtype, on one element."""
+    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+
+
+@functools.lru_cache(maxsize=256)
+def _kept_stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with outside_modes():
+        return make_stand_in(shape, dtype, device)
 
 
 def _without_autocast(x: Tensor, step: Callable[..., Any], *args: object) -> Any:

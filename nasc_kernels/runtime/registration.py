@@ -13,9 +13,14 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.runtime.checks import check_beside
-from nasc_kernels.runtime.compat import in_transform, is_traced, portable_reason
+from nasc_kernels.runtime.compat import (
+    in_transform,
+    is_traced,
+    may_be_checkpointed,
+    portable_reason,
+)
 from nasc_kernels.runtime.fields import Args
-from nasc_kernels.runtime.op import Grads, Op, Output, Tensors, Values
+from nasc_kernels.runtime.op import Grads, Op, Output, Tensors, Values, make_stand_in
 from nasc_kernels.runtime.records import record_fallback
 from nasc_kernels.runtime.replay import as_in_forward
 
@@ -41,8 +46,8 @@ def register(op: Op[Args]) -> Callable[[Args], Tensors]:
 
     @torch.no_grad()
     def forward(*values: Any) -> tuple[Tensor, ...]:
-        op.check(args := fields.nest(values))
-        return filled(op.run_forward(args, list(values)), values[0])
+        op.check(fields.nest(values))
+        return filled(op.run_forward(op.densely(list(values)), list(values)), values[0])
 
     def fake_forward(*values: Any) -> tuple[Tensor, ...]:
         like, outputs = values[0], op.outputs(fields.nest(values))
@@ -57,8 +62,9 @@ def register(op: Op[Args]) -> Callable[[Args], Tensors]:
         _check_needs(needs, values)
         if not any(needs) or all(grad is None for grad in grads):
             return [v.new_zeros(v.shape) for v, need in zip(values, needs, strict=True) if need]
-        found = op.run_backward(list(values), outputs, grads, named(needs))
-        return _unaliased([found[name] for name in named(needs)], grads)
+        names = named(needs)
+        found = op.run_backward(list(values), outputs, grads, names, op.unsaved(args, names))
+        return _unaliased([found[name] for name in names], grads)
 
     def fake_backward(grads: Tensors, outputs: Tensors, needs: list[bool], *values: Any) -> Tensors:
         return [v.new_empty(v.shape) for v, need in zip(values, needs, strict=True) if need]
@@ -73,13 +79,17 @@ def register(op: Op[Args]) -> Callable[[Args], Tensors]:
         fake_backward,
     )
 
-    def call_backward(values: Values, outputs: Tensors, grads: Tensors, needs: list[str]) -> Grads:
+    def call_backward(
+        values: Values, outputs: Tensors, grads: Tensors, needs: list[str], unsaved: object
+    ) -> Grads:
         flags = [name in needs for name in fields.names]
         found = backward_op(list(grads), list(outputs), flags, *values)
         return dict(zip(needs, found, strict=True))
 
     def autograd(ctx: Any, *grads: Tensor | None) -> Tensors:
-        return tuple(map(op.differentiate(ctx, grads, call_backward).get, fields.names))
+        return tuple(
+            map(op.differentiate(ctx, grads, call_backward, make_stand_in).get, fields.names)
+        )
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
         needs = named([getattr(value, "requires_grad", False) for value in inputs])
@@ -105,7 +115,9 @@ def register(op: Op[Args]) -> Callable[[Args], Tensors]:
 
 def takes_registered_op(x: Tensor) -> bool:
     """Whether an op on these features leaves the eager route, and so takes only tensors."""
-    return as_in_forward("traced", None, is_traced(x))
+    if torch.compiler.is_compiling():
+        return True
+    return as_in_forward("traced", None, is_traced(x)) if may_be_checkpointed() else is_traced(x)
 
 
 def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -96,7 +96,7 @@ def test_the_own_product_saves_what_torchs_does(bias, needs):
     for function, seen in saved.items():
         with torch.autograd.graph.saved_tensors_hooks(seen.append, lambda t: t):
             node = function(x, weight, bias).grad_fn
-        assert ("_Linear" in node.name()) == (function is linear)
+        assert ("_Linear" in type(node).__name__) == (function is linear)
     torch.testing.assert_close(*saved.values())
 
 

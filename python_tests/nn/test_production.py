@@ -7,6 +7,7 @@ import torch
 import torch_geometric.nn as pyg
 
 import nasc_kernels as nk
+from nasc_kernels.nn.attention import IS_PYG_2_7
 from python_tests.support import Square, assert_accurate, running, small_graph
 
 pytestmark = pytest.mark.filterwarnings(
@@ -100,7 +101,9 @@ def test_trace(name):
     assert_holds_on_other_graphs(lambda *args: step(traced, *args), model)
 
 
-@pytest.mark.parametrize("name", SCRIPTABLE)
+@pytest.mark.parametrize(
+    "name", [*SCRIPTABLE, *["GAT", "GATv2"] * IS_PYG_2_7]
+)  # As the stock ones.
 def test_script(name):
     model = nk.fuse(MODELS[name]()).eval()
     layers = list(model.modules())
