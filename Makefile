@@ -8,7 +8,7 @@ BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/ready
 CSRC := $(shell find csrc -name '*.cpp' -o -name '*.h')
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
-LANES := sanitizers baseline arm oldest triton packaging
+LANES := sanitizers compiled baseline arm oldest triton packaging
 
 .PHONY: install test test-slow lint format bench $(LANES:%=test-%)
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch_geometric.typing import SparseTensor
 
 import nasc_kernels as nk
-from nasc_kernels.backends.interface import Sorting
+from python_tests.kernel_support import INTERPRETED, TRITON_DEVICE
 
 HAS_GPU = torch.cuda.is_available()
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no Triton")
@@ -30,7 +30,7 @@ SEEDS = st.integers(0, 2**31)
 
 
 def device_of(backend):
-    return "cuda" if backend == "triton" and HAS_GPU else "cpu"
+    return TRITON_DEVICE if backend == "triton" else "cpu"
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def running(backend, split_hubs=True):
         if backend == "triton":
             from nasc_kernels.backends.triton import tiles
 
-            few_programs = {} if HAS_GPU else {"lanes": 4096}
+            few_programs = {"lanes": 4096} if INTERPRETED else {}
             with tiles.use_table(
                 tiles.changed(hub_limit=8 if split_hubs else None, **few_programs)
             ):
@@ -49,16 +49,6 @@ def running(backend, split_hubs=True):
             yield record
     if backend != "reference":
         assert record.fused > 0 and record.fallbacks == []
-
-
-@contextmanager
-def fresh_buffers_hold_nan():
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before)
 
 
 @contextmanager
@@ -72,10 +62,10 @@ def threads(count):
 
 
 def explore(backend, check, examples=60):
-    """Run `check(draw)` on seeded Hypothesis examples; fewer in Triton's slow interpreter."""
-    interpreted = backend == "triton" and not HAS_GPU
+    """Run `check(draw)` on seeded Hypothesis examples; fewer where a GPU is only emulated."""
+    emulated = backend == "triton" and TRITON_DEVICE == "cpu"
 
-    @settings(max_examples=THOROUGHNESS * (examples // 6 if interpreted else examples))
+    @settings(max_examples=THOROUGHNESS * (examples // 6 if emulated else examples))
     @given(st.data())
     def run(data):
         torch.manual_seed(data.draw(SEEDS))
@@ -115,12 +105,6 @@ def small_graph(nodes=12, edges=50, device="cpu"):
     index = torch.randint(nodes - 1, (2, edges), generator=torch.Generator().manual_seed(nodes))
     index = index[:, index[0] != index[1]]
     return torch.cat([index, index[:, :1], torch.tensor([[2], [2]])], dim=1).to(device)
-
-
-def sorted_edges(backend, row, col, rows, cols, drop_loops=False, added_loops=0, weighting=None):
-    """A back end's `Form` of these edges, with ids."""
-    survey = backend.survey(torch.stack([row, col]), (rows, cols))
-    return backend.build(Sorting(survey, 0, rows, cols, drop_loops, added_loops, True), weighting)
 
 
 def leaves_of(value):

@@ -81,5 +81,7 @@ def test_a_back_end_has_the_interfaces_signatures(name):
             found = getattr(backend, key)
             if found.__module__ == no_shortcuts.__name__ and not key.endswith("_pays"):
                 continue
-            parameters = list(inspect.signature(declared).parameters.values())[1:]
-            assert list(inspect.signature(found).parameters.values()) == parameters, key
+            parameters = list(inspect.signature(declared, eval_str=True).parameters.values())[1:]
+            assert (
+                list(inspect.signature(found, eval_str=True).parameters.values()) == parameters
+            ), key

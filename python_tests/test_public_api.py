@@ -58,7 +58,7 @@ def state_dict_keys():
 def flags(capsys):
     commands = [("nasc-train", train_cli, [])]
     commands += [
-        ("nasc-bench", bench_cli, [w]) for w in ("layers", "models", "overhead", "scaling")
+        ("nasc-bench", bench_cli, [w]) for w in ("layers", "models", "overhead", "scaling", "steps")
     ]
     for name, cli, words in commands:
         with pytest.raises(SystemExit):

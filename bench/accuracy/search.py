@@ -82,8 +82,8 @@ class RecordingFeed(WholeGraph):
         self.losses: list[Tensor] = []
         self.hits: list[Tensor] = []
 
-    def predict(self, model: Module, part: str, split: int) -> Predictions:
-        logits, y = super().predict(model, part, split)
+    def predict(self, model: Module, part: str, split: int, ranks: Ranks) -> Predictions:
+        logits, y = super().predict(model, part, split, ranks)
         self.losses.append(functional.cross_entropy(logits, y, reduction="none").cpu())
         self.hits.append((logits.argmax(1) == y).float().cpu())
         return logits, y

@@ -1,1 +1,1 @@
-"""`python -m bench.gpu --out DIR`: everything that needs a GPU, in one timed run."""
+"""`python -m bench.gpu`: everything that needs a GPU, in stages that each have a time limit."""

@@ -82,8 +82,9 @@ def check(entry: str, sizes: Sizes) -> str | None:
     return None
 
 
-@functools.cache
-def _graph(name: str) -> Any:
+@functools.lru_cache(maxsize=len(GRAPHS))
+def _graph(name: str, hub_limit: int) -> Any:
+    """Its schedules are made for the table in use, which has this limit."""
     graph = generate(name)
     assert graph is not None
     sources, targets = graph.edge_index
@@ -91,7 +92,7 @@ def _graph(name: str) -> Any:
 
 
 @functools.lru_cache(maxsize=2 * len(GRAPHS))
-def _steps(entry: str, graph: str) -> list[Callable[[], object]]:
+def _steps(entry: str, graph: str, hub_limit: int) -> list[Callable[[], object]]:
     """The entry's own back-end calls, without what the parity case does around them."""
     made: dict[str, Callable[[], object]] = {}
 
@@ -100,15 +101,19 @@ def _steps(entry: str, graph: str) -> list[Callable[[], object]]:
         return made[name]()
 
     recorder = SimpleNamespace(**{name: functools.partial(note, name) for name in kernels.__all__})
-    _call(entry, _graph(graph)).on(recorder)
+    _call(entry, _graph(graph, hub_limit)).on(recorder)
     return [made[name] for name in _WORK[entry.partition("/")[0]][1]]
 
 
 def seconds(entry: str) -> float:
     """The entry's time on the table in use: the geometric mean over the graphs."""
+    limit = tiles.changed()["hub_limit"]
     try:
         times = [
-            sum(do_bench(step, warmup=2, rep=15, return_mode="median") for step in _steps(entry, g))
+            sum(
+                do_bench(step, warmup=2, rep=15, return_mode="median")
+                for step in _steps(entry, g, limit)
+            )
             for g in GRAPHS
         ]
     except OutOfResources:

@@ -1,4 +1,4 @@
-"""Stages of commands under one clock. Time that a stage leaves over goes to the next."""
+"""Stages of commands, each under its own clock."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 DEADLINE = "NASC_DEADLINE"  # In a command's environment: the `time.time()` at which it is stopped.
 
-PASSED, SKIPPED, FAILED, OUT_OF_TIME = "passed", "skipped", "failed", "out of time"
+PASSED, SKIPPED, FAILED, OUT_OF_TIME = "passed", "not run", "failed", "out of time"
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,21 @@ class Stage:
     """Commands that run one after another.
 
     Attributes:
-        share: Its part of the whole time, relative to the other stages'.
+        seconds: The time for all that it runs.
         commands: By name, which is also the stem of the command's log.
-        beside: Commands that run meanwhile to fill caches. How they end does not count.
+        warm_ups: Commands that first run side by side, for up to half the time, to fill caches.
+            How they end does not count.
         skip: Why the stage cannot run here, if so.
+        probe: A command that fails where the stage cannot run.
     """
 
     name: str
-    share: float
+    seconds: float
     commands: dict[str, list[str]]
-    beside: dict[str, list[str]] = field(default_factory=dict)
+    warm_ups: dict[str, list[str]] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     skip: str | None = None
+    probe: list[str] | None = None
 
 
 class Outcome(NamedTuple):
@@ -44,21 +47,28 @@ class Outcome(NamedTuple):
 
 
 def run_stages(
-    stages: Sequence[Stage], out: Path, seconds: float
+    stages: Sequence[Stage], out: Path, scale: float = 1.0
 ) -> Generator[Outcome, None, None]:
     """One outcome a command. A failure stops nothing, since time on a GPU may be hard to get."""
-    deadline, whole = time.time(), sum(stage.share for stage in stages)
     for stage in stages:
-        deadline += seconds * stage.share / whole
-        if stage.skip:
-            yield Outcome(stage.name, SKIPPED, detail=stage.skip)
-            continue
+        start, skip = time.time(), stage.skip
+        deadline = start + scale * stage.seconds
         environment = os.environ | stage.environment | {DEADLINE: str(deadline)}
-        with contextlib.ExitStack() as helpers:
-            for name, command in stage.beside.items():
-                helpers.enter_context(_started(command, out / f"{name}.log", environment))
-            for name, command in stage.commands.items():
-                yield _run(name, command, out / f"{name}.log", environment, deadline)
+        if stage.probe and not skip:
+            probed = _run("", stage.probe, out / f"{stage.name}-probe.log", environment, deadline)
+            skip = None if probed.status == PASSED else f"this machine refuses it: {probed.detail}"
+        if skip:
+            yield Outcome(stage.name, SKIPPED, detail=skip)
+            continue
+        with contextlib.ExitStack() as stack, contextlib.suppress(subprocess.TimeoutExpired):
+            helpers = [
+                stack.enter_context(_started(command, out / f"{name}.log", environment))
+                for name, command in stage.warm_ups.items()
+            ]
+            for helper in helpers:
+                helper.wait((start + deadline) / 2 - time.time())
+        for name, command in stage.commands.items():
+            yield _run(name, command, out / f"{name}.log", environment, deadline)
 
 
 def _run(
@@ -71,11 +81,11 @@ def _run(
         with _started(command, log, environment) as process:
             code = process.wait(deadline - start)
     except subprocess.TimeoutExpired:
-        return Outcome(name, OUT_OF_TIME, time.time() - start, f"see {log}")
+        return Outcome(name, OUT_OF_TIME, time.time() - start, f"see {log.name}")
     except OSError as error:
         return Outcome(name, FAILED, detail=str(error))
     if code:
-        return Outcome(name, FAILED, time.time() - start, f"exit status {code}; see {log}")
+        return Outcome(name, FAILED, time.time() - start, f"exit status {code}; see {log.name}")
     return Outcome(name, PASSED, time.time() - start)
 
 

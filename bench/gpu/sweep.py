@@ -27,7 +27,7 @@ HUB_LIMITS = (64, 128, 256, 512)
 
 _LEAST_GAIN = 0.98  # Anything closer is noise, and the table stays as it is.
 _CHECKING_SHARE = 0.6
-_SECONDS_TO_SAVE = 4
+_SECONDS_TO_SPARE = 90  # For saving, and for the check of the new table that follows.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     out.mkdir(parents=True, exist_ok=True)
-    deadline = float(os.environ.get(DEADLINE, time.time() + 3600)) - _SECONDS_TO_SAVE
+    deadline = float(os.environ.get(DEADLINE, time.time() + 3600)) - _SECONDS_TO_SPARE
     before = tiles.changed()
     trials = [
         {"entry": entry, "sizes": sizes}

@@ -27,7 +27,7 @@ AUTO = "auto"
 
 _REMEDIES = {
     "cpu": "With a C++17 compiler installed, reinstall nasc_kernels with pip's --no-cache-dir.",
-    "triton": "Install a build of torch that comes with Triton.",
+    "triton": "Install a build of torch that comes with Triton 3.4 or later, as 2.8 and later do.",
 }
 
 
@@ -66,6 +66,8 @@ def load(name: str) -> Backend:
     if name not in NAMES:
         raise ValueError(f"backend must be one of {NAMES}, got {name!r}")
     try:
+        if name == "triton":
+            _check_triton()
         return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
     except ImportError as error:
         raise ImportError(
@@ -107,6 +109,12 @@ def for_indices(indices: Tensor) -> Backend:
 def plain() -> Backend:
     """The reference back end, which torch can differentiate and transform."""
     return load("reference")
+
+
+def _check_triton() -> None:
+    version = importlib.import_module("triton").__version__
+    if tuple(map(int, version.split(".")[:2])) < (3, 4):
+        raise ImportError(f"Triton {version} cannot compile its kernels")
 
 
 @functools.cache

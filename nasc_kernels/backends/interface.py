@@ -9,7 +9,7 @@ return; it may share memory with the input that its description names.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -18,6 +18,7 @@ from torch import Tensor
 
 MAX_NODES = 2**31 - 1
 MAX_EDGES = 2**40
+ALL = -1  # The fan-out that takes every neighbour.
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -30,14 +31,45 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+class Cuts(NamedTuple):
+    limit: int
+    by_side: tuple[int, int]  # At least the sum over the nodes of their edges // limit.
+
+
 class Survey(NamedTuple):
     """What one pass over a `[2, E]` tensor of edges finds. Each pair has an item for each row."""
 
     edges: Tensor  # A contiguous int32 copy, which means nothing if an index is out of range.
-    lowest: tuple[int, int]  # 0 without edges.
-    highest: tuple[int, int]  # -1 without edges.
+    lowest: tuple[int, int]  # The least index if that is negative.
+    highest: tuple[int, int]  # The greatest index if none is negative; -1 without edges.
     num_loops: int
     is_sorted: tuple[bool, bool]
+    # What a GPU's schedule is sized by. Without them it takes looser bounds.
+    longest: tuple[int, int] | None = None  # At least the most edges that one node has.
+    cuts: Cuts | None = None
+
+
+def block_survey(
+    edges: Tensor, sources: int, targets: int, num_loops: int, longest: tuple[int, int] | None
+) -> Survey:
+    """For edges that were made in range, and in the order of their targets."""
+    return Survey(edges, (0, 0), (sources - 1, targets - 1), num_loops, (False, True), longest)
+
+
+class Neighbours(NamedTuple):
+    """A whole graph by target, to sample from."""
+
+    rowptr: Tensor  # int64 [nodes + 1]
+    col: Tensor  # int32
+    has_loops: bool  # Whether each row ends in a loop, which is then taken beside the drawn edges.
+
+
+class Hop(NamedTuple):
+    """A sampled block. Its edges number the nodes by their place in `nodes`."""
+
+    nodes: Tensor  # int64 [sources], ids in the whole graph. The targets come first.
+    rowptr: Tensor  # int64 [targets + 1]
+    survey: Survey
 
 
 class Schedule(NamedTuple):
@@ -104,9 +136,11 @@ class Sorting(NamedTuple):
         """The known pattern where it suffices. Its tensors stay, since kernels may hold them."""
         if self.known is None:
             return sort(self)
-        if self.with_ids and self.known.ids is None:
-            return replace(self.known, ids=sort(self).ids)
-        return self.known
+        if not self.with_ids or self.known.ids is not None:
+            return self.known
+        if self.survey.is_sorted[self.side] and not (self.drop_loops or self.added_loops):
+            return replace(self.known, ids=torch.arange(self.num_ids, device=self.known.col.device))
+        return replace(self.known, ids=sort(self).ids)
 
 
 class Weighting(NamedTuple):
@@ -223,6 +257,18 @@ class Backend(Hashable, Protocol):
 
     def build(self, sorting: Sorting, weighting: Weighting | None) -> Form:
         """The pattern, with this back end's schedule, and its values if they are asked for."""
+
+    def sample(
+        self,
+        graph: Neighbours,
+        seeds: Tensor,
+        fanout: Sequence[int],
+        generator: torch.Generator | None,
+    ) -> list[Hop]:
+        """Draw up to `fanout[i]` edges a target at hop i, uniformly and without replacement.
+
+        `seeds` are unchecked int64 ids. Back ends draw alike, but not the same edges.
+        """
 
     def same_contents(self, tensor: Tensor, copy: Tensor) -> bool:
         """Whether a tensor equals a contiguous copy of its shape, perhaps narrowed to int32."""

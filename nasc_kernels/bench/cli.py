@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from nasc_kernels.bench.cases.cases import BASELINES, LAYERS
 from nasc_kernels.bench.cases.graphs import STAND_INS
-from nasc_kernels.bench.commands import plot, results, scaling
+from nasc_kernels.bench.commands import plot, results, scaling, steps
 from nasc_kernels.bench.harness import process, report
 from nasc_kernels.bench.harness.contest import BenchmarkError
 from nasc_kernels.bench.harness.timing import Failure, attempt
@@ -54,11 +54,22 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace, words: list[str]) -> None:
-    """A run that stops early prints what it has, and leaves earlier result files as they are."""
+    """A run that stops early prints what it has, and leaves earlier result files as they are.
+
+    Until the run is whole, its rows are saved beside the result file, so a kill loses none.
+    """
     command = import_module(f"nasc_kernels.bench.commands.{args.command}")
     rows: list[report.Row] = []
+    so_far = args.json and args.json.with_suffix(".partial.json")
+
+    def measure() -> None:
+        for row in command.run(args):
+            rows.append(row)
+            if so_far:
+                report.save(_result(args, words, rows), so_far)
+
     try:
-        if isinstance(attempt(lambda: rows.extend(command.run(args)), ours=True), Failure):
+        if isinstance(attempt(measure, ours=True), Failure):
             raise BenchmarkError("out of memory while making the inputs: choose a smaller graph")
     finally:
         result = _result(args, words, rows)
@@ -68,6 +79,7 @@ def _run(args: argparse.Namespace, words: list[str]) -> None:
             print(text.encode(encoding or "utf-8", "replace").decode(encoding or "utf-8"))
     if args.json:
         report.save(result, args.json)
+        so_far.unlink(missing_ok=True)
     for path in plot.draw(result, args.plot) if args.plot else ():
         print(f"Wrote {path}")
 
@@ -141,6 +153,10 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add("--rounds", type=_positive(int), metavar="N", help="batches to time (default 5)")
     add = command("scaling", "awkward shapes, threads, more edges and graphs never seen before")
     add("--parts", nargs="+", choices=scaling.PARTS, help="default: all but capacity")
+    add = command(
+        "steps", "a model on new graphs, on mini-batches, and under autocast and compilers"
+    )
+    add("--ways", nargs="+", choices=steps.WAYS, help="default: all")
 
     if words[:1] in (["-h"], ["--help"]):
         print(parser.format_help(), commands.choices["layers"].format_help(), sep="\n", end="")

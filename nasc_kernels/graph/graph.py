@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 
 from nasc_kernels import backends
-from nasc_kernels.backends.interface import MAX_EDGES, MAX_NODES, Survey
+from nasc_kernels.backends.interface import MAX_EDGES, MAX_NODES, Csr, Survey
 from nasc_kernels.graph.store import Store
+from nasc_kernels.graph.streams import follow_last_use
 from nasc_kernels.runtime.compat import has_memory, outside_modes
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -58,7 +59,7 @@ class Graph:
 
     def _own(self, survey: Survey, sizes: tuple[int, int]) -> None:
         self._survey, self._edges, self._sizes, self._store = survey, survey.edges, sizes, Store()
-        if self._edges.numel():
+        if self._edges.numel() and not self._edges.is_meta:
             _owners[self._edges.device, self._edges.data_ptr()] = self
 
     @classmethod
@@ -136,8 +137,7 @@ class Graph:
 
     def to(self, device: torch.device | str) -> Graph:
         """Return this graph on `device`: itself if it is there already."""
-        edges = self._edges.to(device)
-        return self if edges is self._edges else Graph(edges, self._sizes)
+        return moved(self, lambda edges: edges.to(device))
 
     def __reduce__(self) -> tuple[type[Graph], tuple[Tensor, tuple[int, int]]]:
         return Graph, (self._edges, self._sizes)
@@ -147,6 +147,33 @@ class Graph:
             f"Graph(num_sources={self.num_sources}, num_targets={self.num_targets}, "
             f"num_edges={self.num_edges}, device='{self.device}')"
         )
+
+
+def trusted(survey: Survey, sizes: tuple[int, int], rowptr: Tensor | None = None) -> Graph:
+    """A graph of edges that are known to be in range. With `rowptr` they are its CSR by target."""
+    graph = object.__new__(Graph)
+    graph._own(survey, sizes)
+    if rowptr is not None:
+        edges = survey.edges
+        graph._store.patterns[1, False, 0] = Csr(rowptr, edges[0], None, sizes[0], edges.size(1))
+        if edges.is_cuda:  # Nothing has waited for the stream that writes them.
+            follow_last_use(graph)
+    return graph
+
+
+def moved(graph: Graph, move: Callable[[Tensor], Tensor]) -> Graph:
+    """The graph with its edges passed through `move`. They are not checked again.
+
+    Unless `move` waits for its copy, the caller must order the streams.
+    """
+    with outside_modes():
+        edges, survey = move(graph._edges), graph._survey
+    if edges is graph._edges:
+        return graph
+    if survey.longest is None and graph._edges.is_cpu and graph.num_edges:
+        of_source, of_target = (int(ends.bincount().max()) for ends in graph._edges)
+        survey = survey._replace(longest=(of_source, of_target))
+    return trusted(survey._replace(edges=edges), graph._sizes)
 
 
 def owner_of(edges: Tensor) -> Graph | None:

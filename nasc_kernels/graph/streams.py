@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from typing import TYPE_CHECKING
 
 import torch
 
-from nasc_kernels.graph.graph import Graph
 from nasc_kernels.runtime.compat import in_capture
+
+if TYPE_CHECKING:
+    from nasc_kernels.graph.graph import Graph
 
 
 def follow_last_use(graph: Graph) -> None:

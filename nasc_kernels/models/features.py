@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from nasc_kernels.backends.reference.ragged import spans
 from nasc_kernels.graph import Graph
+from nasc_kernels.graph.graph import moved
 from nasc_kernels.graph.matrix import make_matrix
 from nasc_kernels.graph.pattern import read_edges
 from nasc_kernels.ops.epilogue import epilogue
@@ -56,10 +58,16 @@ class SparseFeatures:
 
     def to(self, device: torch.device | str) -> SparseFeatures:
         """Return these features on `device`: themselves if they are there already."""
-        values = self._values.to(device)
+        return self._moved(lambda tensor: tensor.to(device))
+
+    def _moved(self, move: Callable[[Tensor], Tensor]) -> SparseFeatures:
+        values = move(self._values)
         if values is self._values:
             return self
-        return self._like(self._rowptr.to(device), self._col.to(device), values)
+        other = object.__new__(SparseFeatures)
+        other._rowptr, other._col, other._values = move(self._rowptr), move(self._col), values
+        other._pattern = moved(self._pattern, move)
+        return other
 
     def __getitem__(self, nodes: Tensor) -> SparseFeatures:
         """The rows that an index tensor or a mask picks."""

@@ -7,13 +7,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from nasc_kernels.backends.interface import ALL
 from nasc_kernels.models import FDGATII, NASC
 from nasc_kernels.models.features import Features
 from nasc_kernels.runtime.checks import check_positive
-from nasc_kernels.train.sampler import ALL, NeighborSampler
+from nasc_kernels.train.loop.ranks import Ranks
+from nasc_kernels.train.sampler import NeighborSampler
 
 
-@torch.no_grad()
 def infer_layerwise(
     model: NASC | FDGATII, x: Features, sampler: NeighborSampler, batch_size: int = 4096
 ) -> Tensor:
@@ -28,6 +29,14 @@ def infer_layerwise(
         sampler: It supplies the edges. The GCN backbone needs one made with `gcn_norm=True`.
         batch_size: The number of targets a batch.
     """
+    return infer_together(model, x, sampler, batch_size, Ranks(torch.device("cpu")))
+
+
+@torch.no_grad()
+def infer_together(
+    model: NASC | FDGATII, x: Features, sampler: NeighborSampler, batch_size: int, ranks: Ranks
+) -> Tensor:
+    """`infer_layerwise`, where each process computes its share of every layer's rows."""
     if not isinstance(model, NASC | FDGATII):
         raise TypeError(f"model must be a NASC or an FDGATII, got {type(model).__name__}")
     check_positive(batch_size=batch_size)
@@ -42,23 +51,27 @@ def infer_layerwise(
         )
     modes = {module: module.training for module in model.modules()}
     try:
-        return _infer(model.eval(), x, sampler, batch_size)
+        return _infer(model.eval(), x, sampler, batch_size, ranks)
     finally:
         for module, training in modes.items():
             module.training = training
 
 
-def _infer(model: NASC | FDGATII, x: Features, sampler: NeighborSampler, size: int) -> Tensor:
+def _infer(
+    model: NASC | FDGATII, x: Features, sampler: NeighborSampler, size: int, ranks: Ranks
+) -> Tensor:
     device = next(model.parameters()).device
 
     def over_all_nodes(compute: Callable[[Tensor], Tensor]) -> Tensor:
-        out = None
-        for index, nodes in enumerate(torch.arange(x.shape[0], device=x.device).split(size)):
+        out, share = None, ranks.share(x.shape[0])
+        own = torch.arange(share.start, share.stop, device=x.device)
+        for index, nodes in enumerate(own.split(size)):  # An empty share still shows the width.
             rows = compute(nodes)
             if out is None:
                 out = rows.new_empty(x.shape[0], rows.size(1), device=x.device)
-            out[index * size : (index + 1) * size] = rows
+            out[share][index * size : (index + 1) * size] = rows
         assert out is not None
+        ranks.complete(out)
         return out
 
     def layer(nodes: Tensor) -> Tensor:

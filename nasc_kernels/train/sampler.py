@@ -1,4 +1,4 @@
-"""Neighbour sampling in tensor operations, on whichever device holds the graph."""
+"""Neighbour sampling, on whichever device holds the graph."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nasc_kernels.backends.reference.ragged import spans
+from nasc_kernels import backends
+from nasc_kernels.backends.interface import ALL, Hop, Neighbours
+from nasc_kernels.backends.reference.sample import check_seeds, draw
 from nasc_kernels.graph import Graph
+from nasc_kernels.graph.graph import trusted
 from nasc_kernels.graph.prepare import sort_by_target
-
-ALL = -1  # The fan-out that takes every neighbour.
+from nasc_kernels.runtime.compat import outside_modes
 
 
 class Blocks(NamedTuple):
@@ -77,87 +79,44 @@ class NeighborSampler:
         hops = fanout if isinstance(fanout, Sequence) else ()
         if not hops or any(not isinstance(k, int) or (k < 1 and k != ALL) for k in hops):
             raise ValueError(f"fanout must list positive integers or -1, got {fanout!r}")
-        nodes, local_ids = self._number(seeds)
-        graphs, weights = [], []
-        for limit in fanout:
-            rowptr, sources, weight = self._draw(nodes, limit, generator)
-            # A mask finds the new nodes without a sort, and in the order that they lie in memory.
-            is_new = torch.zeros(self.num_nodes, dtype=torch.bool, device=self.device)
-            new = is_new.index_fill_(0, sources, True).index_fill_(0, nodes, False).nonzero()[:, 0]
-            local_ids[new] = self._range(nodes.numel(), nodes.numel() + new.numel())
-            nodes = torch.cat([nodes, new])
-            graphs.append(Graph.from_csr(rowptr, local_ids.index_select(0, sources), nodes.numel()))
-            weights.append(weight)
-        return Blocks(nodes, graphs[::-1], weights[::-1])
+        with outside_modes():  # Blocks that were drawn in inference may be used in training.
+            seeds, whole = self._as_ids(seeds), self._neighbours()
+            drawn = backends.for_indices(seeds).sample(whole, seeds, fanout, generator)[::-1]
+            weights = [self._weights(hop) for hop in drawn]
+        graphs = [
+            trusted(survey, (nodes.numel(), rowptr.numel() - 1), rowptr)
+            for nodes, rowptr, survey in drawn
+        ]
+        return Blocks(drawn[0].nodes, graphs, weights)
 
     def subgraph(self, nodes: Tensor) -> Graph:
         """The edges among distinct `nodes`, which are numbered in the order given."""
-        nodes, local_ids = self._number(nodes)
-        rowptr, sources, _ = self._draw(nodes, ALL, None)
+        nodes = self._as_ids(nodes)
+        local_ids = check_seeds(nodes, self.num_nodes)
+        rowptr, sources = draw(self._neighbours(), nodes, ALL, None)
         col = local_ids.index_select(0, sources)
         inside = col >= 0
         kept_before = torch.nn.functional.pad(inside.cumsum(0), (1, 0))
         return Graph.from_csr(kept_before[rowptr], col[inside])
 
-    def _range(self, start: int, stop: int) -> Tensor:
-        return torch.arange(start, stop, dtype=torch.int32, device=self.device)
+    def _neighbours(self) -> Neighbours:
+        return Neighbours(self._rowptr, self._col, self._scale is not None)
 
-    def _number(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """Check `nodes`, and return them with the table of their positions, -1 for all others."""
+    def _as_ids(self, nodes: Tensor) -> Tensor:
         if not isinstance(nodes, Tensor) or nodes.dtype not in (torch.int32, torch.int64):
             kind = nodes.dtype if isinstance(nodes, Tensor) else type(nodes).__name__
             raise TypeError(f"node ids must be an int32 or int64 tensor, got {kind}")
         if nodes.dim() != 1:
             raise ValueError(f"node ids must have one dimension, got {list(nodes.shape)}")
-        nodes = nodes.to(self.device, torch.int64)
-        stray = nodes[(nodes < 0) | (nodes >= self.num_nodes)]
-        if stray.numel():
-            raise IndexError(f"the node id {stray[0]} is outside the range [0, {self.num_nodes})")
-        positions = self._range(0, nodes.numel())
-        local_ids = positions.new_full((self.num_nodes,), -1)
-        local_ids[nodes] = positions
-        repeated = nodes[local_ids[nodes] != positions]
-        if repeated.numel():
-            raise ValueError(f"node ids must be distinct, but {repeated[0]} is repeated")
-        return nodes, local_ids
+        return nodes.to(self.device, torch.int64)
 
-    def _draw(
-        self, targets: Tensor, limit: int, generator: torch.Generator | None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Each target's drawn edges in CSR form: pointers, int64 global sources, and weights."""
-        loops = int(self._scale is not None)
-        starts = self._rowptr[targets]
-        degrees = self._rowptr[targets + 1] - starts - loops
-        counts = degrees if limit == ALL else degrees.clamp(max=limit)
-        rowptr, entries = spans(starts, counts + loops)
-        crowded = (counts < degrees).nonzero()[:, 0]
-        if crowded.numel():
-            slots = rowptr[crowded] + self._range(0, limit)[:, None]
-            entries[slots] = starts[crowded] + _subsets(degrees[crowded], limit, generator)
+    def _weights(self, hop: Hop) -> Tensor | None:
+        """The GCN matrix's entries. Each drawn edge stands for its share of the target's."""
         if self._scale is None:
-            return rowptr, self._col.index_select(0, entries).long(), None
-        loop_slots = rowptr[1:] - 1
-        entries[loop_slots] = starts + degrees
-        sources = self._col.index_select(0, entries).long()
-        own = self._scale[targets]
-        by_target = own * degrees / counts.clamp(min=1)
-        weight = by_target.repeat_interleave(counts + 1, output_size=sources.numel())
-        weight *= self._scale[sources]
-        weight[loop_slots] = own * own
-        return rowptr, sources, weight
-
-
-def _subsets(sizes: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
-    """`[count, len(sizes)]`: column i is a uniform subset of `range(sizes[i])`.
-
-    This is Floyd's algorithm on all columns at once. Its cost does not depend on the sizes, so a
-    hub is no dearer than any other node.
-    """
-    shape = (count, sizes.numel())
-    tops = sizes - count + torch.arange(count, device=sizes.device)[:, None]
-    uniform = torch.rand(shape, dtype=torch.float64, device=sizes.device, generator=generator)
-    picks = uniform.mul_(tops + 1).long()
-    for step in range(1, count):
-        taken = (picks[:step] == picks[step]).any(0)
-        picks[step] = torch.where(taken, tops[step], picks[step])
-    return picks
+            return None
+        (sources, targets), rows = hop.survey.edges, hop.rowptr.numel() - 1
+        scale, nodes = self._scale[hop.nodes], hop.nodes[:rows]
+        degrees = self._rowptr[1:][nodes] - self._rowptr[nodes] - 1
+        by_target = scale[:rows] * degrees / (hop.rowptr.diff() - 1).clamp(min=1)
+        weight = by_target.index_select(0, targets) * scale.index_select(0, sources)
+        return weight.index_copy_(0, hop.rowptr[1:] - 1, scale[:rows].square())

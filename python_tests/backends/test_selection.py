@@ -66,6 +66,21 @@ main()
     assert "the triton back end cannot be loaded" in done.stdout
 
 
+@needs_triton
+def test_a_triton_that_is_too_old_means_the_reference_and_one_warning():
+    code = """
+import warnings, torch, triton
+from nasc_kernels import backends
+if not triton.__version__.startswith("3.3."):
+    triton.__version__ = "3.3.1"
+warnings.simplefilter("always")
+for dtype in (torch.float32, torch.bfloat16):
+    assert backends.select("auto", "cuda", dtype) is backends.load("reference")
+"""
+    warned = python(["-c", code]).stderr
+    assert warned.count("slow path") == 1 and "Triton 3.3.1 cannot compile" in warned
+
+
 def test_a_binary_from_other_sources_is_refused():
     code = f"""
 import torch, nasc_kernels as nk, nasc_kernels._C

@@ -9,7 +9,7 @@ import torch
 
 from nasc_kernels.bench.cases import cases
 from nasc_kernels.bench.cli import main
-from nasc_kernels.bench.commands import overhead_tables, scaling
+from nasc_kernels.bench.commands import layers, overhead_tables, scaling
 from nasc_kernels.bench.harness import contest, report
 
 REPOSITORY = Path(__file__).parents[2]
@@ -185,3 +185,25 @@ def test_without_a_compiler_the_compiled_contenders_are_a_note(tmp_path):
 def test_the_cases_run_under_pytest_benchmark():
     words = ["bench", "-k", "fused", "--graph", "200x6", "--benchmark-max-time", "0.01"]
     assert "8 passed" in python("-m", "pytest", *words)
+
+
+def test_steps_compares_and_times_each_way(tmp_path, capsys):
+    path = tmp_path / "steps.json"
+    assert main(f"steps --quick --dataset 300x6 --budget 0.001 --json {path}".split()) == 0
+    rows = json.loads(path.read_text())["rows"]
+    assert {row["way"] for row in rows} == {"new", "sampled", "autocast", "captured"}
+    for row in rows:
+        fused = row["contenders"]["fused"]
+        assert fused == {"failure": "needs a GPU"} if row["way"] == "captured" else fused["agrees"]
+    assert "32 molecules" in capsys.readouterr().out and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_run_that_is_stopped_leaves_its_rows_beside_the_result_file(tmp_path, monkeypatch):
+    def run(args, real=layers.run):
+        yield next(real(args))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(layers, "run", run)
+    assert main(f"--quick --dataset 50x4 --budget 0.001 --json {tmp_path}/a.json".split()) == 130
+    assert len(report.load(tmp_path / "a.partial.json")["rows"]) == 1
+    assert not (tmp_path / "a.json").exists()

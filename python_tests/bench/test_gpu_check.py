@@ -2,8 +2,10 @@
 
 import json
 import math
+import subprocess
 import sys
 import time
+import zipfile
 
 import psutil
 import pytest
@@ -11,11 +13,13 @@ import torch
 
 pytest.importorskip("triton")
 
-from bench.gpu import candidates, cli, runner, stages, sweep
+from bench.gpu import candidates, cli, parity, runner, stages, sweep
 from bench.gpu.runner import FAILED, OUT_OF_TIME, PASSED, SKIPPED, Stage
+from nasc_kernels.backends import cpu
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.triton import tiles
 from nasc_kernels.bench import cli as bench_cli
+from nasc_kernels.train import cli as train_cli
 
 LONG = 600
 
@@ -42,24 +46,30 @@ def test_a_failure_is_logged_and_stops_nothing(tmp_path):
 
 
 def test_a_stage_is_stopped_at_its_share_and_leaves_the_next_its_own(tmp_path):
-    slow = Stage("a", 1, {"slow": ["sleep", str(LONG)], "late": ["true"]})
-    outcomes = runner.run_stages([slow, Stage("b", 2999, {"next": ["true"]})], tmp_path, LONG)
+    slow = Stage("a", 0.2, {"slow": ["sleep", str(LONG)], "late": ["true"]})
+    outcomes = runner.run_stages([slow, Stage("b", LONG, {"next": ["true"]})], tmp_path)
     assert statuses(outcomes) == {"slow": OUT_OF_TIME, "late": OUT_OF_TIME, "next": PASSED}
 
 
-def test_time_left_over_goes_to_the_next_stage(tmp_path):
-    report = Stage("b", 1, {"b": ["printenv", runner.DEADLINE]})
+def test_a_command_is_told_its_stages_deadline(tmp_path):
+    report = Stage("b", LONG / 2, {"b": ["printenv", runner.DEADLINE]})
     start = time.time()
-    list(runner.run_stages([Stage("a", 9, {}, skip="no tool"), report], tmp_path, LONG))
+    list(runner.run_stages([Stage("a", 9, {}, skip="no tool"), report], tmp_path, 2))
     deadline = float((tmp_path / "b.log").read_text().splitlines()[-1])
     assert start + LONG - 1 <= deadline <= time.time() + LONG
 
 
+@pytest.mark.parametrize(("probe", "status"), [("false", SKIPPED), ("true", FAILED)])
+def test_a_stage_that_the_machine_refuses_is_not_run(tmp_path, probe, status):
+    plan = [Stage("a", LONG, {"a": ["false"]}, probe=[probe])]
+    assert statuses(runner.run_stages(plan, tmp_path)) == {"a": status}
+
+
 def test_helpers_and_their_children_end_with_their_stage(tmp_path):
     pid = tmp_path / "pid"
-    helper = ["sh", "-c", f'sleep {LONG} & echo $! > "$0"; wait', str(pid)]
+    helper = ["sh", "-c", f'sleep {LONG} & echo $! > "$0"', str(pid)]
     wait = ["sh", "-c", 'until test -s "$0"; do sleep 0.01; done', str(pid)]
-    plan = [Stage("a", 1, {"main": wait}, beside={"helper": helper})]
+    plan = [Stage("a", 1, {"main": wait}, warm_ups={"helper": helper})]
     assert statuses(runner.run_stages(plan, tmp_path, LONG)) == {"main": PASSED}
     with pytest.raises(psutil.NoSuchProcess):
         child = psutil.Process(int(pid.read_text()))
@@ -79,17 +89,61 @@ def gpu(monkeypatch):
 @pytest.mark.parametrize(("chosen", "code"), [(["tests", "sanitizer"], 0), (stages.NAMES, 1)])
 def test_exit_status_and_summary(gpu, monkeypatch, tmp_path, capsys, chosen, code):
     plan = [
-        Stage("tests", 1, {"tests": ["true"]}),
+        Stage("tests", LONG, {"tests": ["true"]}),
         Stage("sanitizer", 1, {}, skip="no tool"),
-        Stage("sweep", 1, {"sweep": ["false"]}),
+        Stage("sweep", LONG, {"sweep": ["false"]}),
     ]
     monkeypatch.setattr(stages, "plan", lambda *_: plan)
     assert cli.main(["--out", str(tmp_path / "new"), "--stages", *chosen]) == code
-    summary = json.loads((tmp_path / "new/summary.json").read_text())
+    assert [path.name for path in (tmp_path / "new").iterdir()] == [cli.ARCHIVE]
+    summary = summary_in(tmp_path / "new")
     expected = [PASSED, SKIPPED, FAILED][: len(chosen)]
-    assert summary["complete"] and [each["status"] for each in summary["outcomes"]] == expected
+    assert summary["complete"] and [e["status"] for e in summary["outcomes"].values()] == expected
     text = capsys.readouterr().out
     assert "no tool" in text and ("Not passed: sweep" if code else "Nothing failed") in text
+
+
+def summary_in(folder):
+    return json.loads(zipfile.Path(folder / cli.ARCHIVE, "summary.json").read_text())
+
+
+def test_stages_run_apart_add_up_and_are_saved_while_they_run(gpu, monkeypatch, tmp_path):
+    is_saved = f"""
+import time, zipfile
+while "steps.log" not in zipfile.ZipFile("{tmp_path / cli.ARCHIVE}").namelist():
+    time.sleep(0.01)
+"""
+    plan = [
+        Stage("parity", LONG, {"parity": ["true"]}),
+        Stage("steps", 60, {"steps": python(is_saved)}),
+    ]
+    monkeypatch.setattr(stages, "plan", lambda *_: plan)
+    monkeypatch.setattr(cli, "_SAVE_EVERY", 0.01)
+    for stage in plan:
+        assert cli.main(["--out", str(tmp_path), "--stages", stage.name]) == 0
+    assert list(summary_in(tmp_path)["outcomes"]) == ["parity", "steps"]
+
+
+def test_it_starts_in_a_checkout_without_the_extension_or_a_test_framework():
+    absent = ["nasc_kernels._C", "pytest", "hypothesis", "xdist", "dgl", "matplotlib", "ogb"]
+    code = f"""
+import subprocess
+import sys
+import zipfile
+sys.modules.update(dict.fromkeys({absent}))
+import bench.gpu.cli, bench.gpu.parity, bench.gpu.sweep, nasc_kernels.train.cli
+from nasc_kernels.bench import cli
+from nasc_kernels.runtime.environment import describe
+assert "unavailable" in describe()["backends"]["cpu"]
+"""
+    subprocess.run(python(code), cwd=runner.ROOT, check=True)
+
+
+def test_the_parity_check_tells_right_from_wrong(monkeypatch, capsys):
+    assert parity.main(40, "cpu") == 0
+    right = cpu.propagate
+    monkeypatch.setattr(cpu, "propagate", lambda *args: right(*args) * 1.01)
+    assert parity.main(40, "cpu") == 1 and "WRONG GCNConv" in capsys.readouterr().out
 
 
 def test_it_refuses_to_run_without_a_gpu_or_in_the_interpreter(gpu, monkeypatch, tmp_path, capsys):
@@ -112,28 +166,33 @@ def test_bad_options_are_named(tmp_path, capsys, words):
 @pytest.mark.parametrize("real", [False, True])
 def test_nasc_bench_accepts_the_planned_commands(monkeypatch, tmp_path, real):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    tests, _, _, benchmarks = plan = stages.plan(tmp_path, tmp_path if real else None)
+    plan = stages.plan(tmp_path, tmp_path if real else None)
     assert tuple(stage.name for stage in plan) == stages.NAMES
-    runs = [bench_cli._parse(words[3:]) for words in benchmarks.commands.values()]
+    assert all(stage.seconds <= 450 for stage in plan)
+    commands = [words[2:] for stage in plan for words in stage.commands.values()]
+    runs = [bench_cli._parse(words) for name, *words in commands if name == "nasc_kernels.bench"]
+    assert {run.command for run in runs} == {"layers", "steps", "overhead"}
     graphs = ["arxiv-like", "tolokers" if real else "tolokers-like", "products-like"]
     expected = {(g, dtype) for g in graphs for dtype in (torch.float32, torch.bfloat16)}
-    assert {(graph, run.dtype) for run in runs for graph in run.dataset} == expected
+    assert {(graph, run.dtype) for run in runs for graph in run.dataset or ()} == expected
     assert len({run.json for run in runs}) == len(runs)
-    assert all(bench_cli._parse(words[3:]).json is None for words in tests.beside.values())
+    warm_ups = [words[3:] for stage in plan for words in stage.warm_ups.values()]
+    assert warm_ups and all(bench_cli._parse(words).json is None for words in warm_ups)
+    trainings = [words for name, *words in commands if name == "nasc_kernels.train"]
+    assert {train_cli._parser().parse_args(words).device for words in trainings} == {"cuda"}
 
 
 def test_the_sanitizer_is_skipped_only_where_it_is_absent(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert "compute-sanitizer is not on PATH" in stages.plan(tmp_path, None)[1].skip
+    assert "compute-sanitizer is not on PATH" in stages.plan(tmp_path, None)[-1].skip
     tool = tmp_path / "bin/compute-sanitizer"
     tool.parent.mkdir()
     tool.touch(0o755)
-    stage = stages.plan(tmp_path, None)[1]
+    stage = stages.plan(tmp_path, None)[-1]
     command = stage.commands["sanitizer"]
     assert stage.skip is None and command[0] == str(tool)
-    files = [word for word in command if word.endswith(".py")]
-    assert files and all((runner.ROOT / file).is_file() for file in files)
+    assert stage.probe[0] == str(tool) and command[-1] == parity.__name__
 
 
 ENTRY = "attention/16"
@@ -211,6 +270,7 @@ def test_every_entry_has_candidates_and_calls_to_time(monkeypatch):
             assert launched
     finally:
         candidates._steps.cache_clear()
+        candidates._graph.cache_clear()
 
 
 @pytest.mark.slow

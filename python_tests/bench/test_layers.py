@@ -7,7 +7,7 @@ import nasc_kernels as nk
 from nasc_kernels.bench.cases import cases
 from nasc_kernels.bench.cases.cases import CSR, DGL, FUSED, PYG, Shape, make_case
 from nasc_kernels.bench.cases.graphs import Workload, generate
-from nasc_kernels.bench.commands import layer_tables
+from nasc_kernels.bench.commands import layer_tables, layers
 from nasc_kernels.bench.commands.layers import enter, measure
 from nasc_kernels.bench.harness.contest import BenchmarkError, Entry, compare
 
@@ -130,3 +130,17 @@ def test_ratios_are_against_the_fastest_and_the_leanest():
         ["fused", "fused", "+10.0%", "+0.0%"],
         ["fused", "unfused", "-50.0%", "-75.0%"],
     ]
+
+
+def test_a_rounded_baseline_is_never_the_reference(monkeypatch):
+    checked, real = [], layers._in_full_precision
+
+    def only_small(case):
+        checked.append(case.graph.name)
+        return None if case.graph.name == "300x8" else real(case)
+
+    monkeypatch.setattr(layers, "_in_full_precision", only_small)
+    case = make_case("GCNConv", generate("300x8"), Shape(torch.device("cpu"), torch.bfloat16))
+    entries = enter(case, [FUSED, PYG])
+    assert checked == ["300x8", "8 molecules"] and entries[FUSED].step is not None
+    assert not any("agrees" in entry.record for entry in entries.values())

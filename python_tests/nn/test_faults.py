@@ -9,6 +9,7 @@ from torch_geometric.utils import trim_to_layer
 import nasc_kernels as nk
 from nasc_kernels.ops.epilogue import epilogue
 from nasc_kernels.runtime.measure import saved_bytes
+from python_tests.kernel_support import INTERPRETED
 from python_tests.support import (
     HAS_GPU,
     KERNELS,
@@ -79,7 +80,7 @@ def test_bytes_saved_for_backward(layer, units):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["SAGEConv", "GATConv", "GATv2Conv", "NASCConv"])
 def test_half_precision_mean_of_many(backend, name, dtype):
-    if (backend, dtype, HAS_GPU) == ("triton", torch.bfloat16, False):
+    if (backend, dtype, INTERPRETED) == ("triton", torch.bfloat16, True):
         pytest.skip("the interpreter truncates to bf16 instead of rounding")
     options = {"backbone": "sage", "skip": "none"} if name == "NASCConv" else {}
     options |= {"add_self_loops": False} if name.startswith("GAT") else {}

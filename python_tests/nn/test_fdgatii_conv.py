@@ -12,6 +12,7 @@ import nasc_kernels as nk
 from nasc_kernels.nn import FDGATIIConv
 from python_tests.models import dense
 from python_tests.models.dense import NODES, assert_same_function
+from python_tests.support import device_of
 
 WIDTH = 7
 KINDS = [(v, a) for v in ("eq3", "eq10", "none") for a in ("dynamic", "static")]
@@ -85,7 +86,7 @@ def test_a_block_gives_the_first_rows(form, hooked):
 def test_back_ends_agree_with_attention_dropout(backend):
     if backend == "triton":
         pytest.importorskip("triton")
-    device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+    device = device_of(backend)
     conv, edge_index = FDGATIIConv(WIDTH).to(device), dense.edges().to(device)
     x = features(dtype=torch.float32).to(device)
     outs = []

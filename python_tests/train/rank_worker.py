@@ -6,10 +6,12 @@ from pathlib import Path
 
 import torch
 
+import nasc_kernels as nk
 from nasc_kernels.train import cli, load_dataset
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.problem import prepare
 from nasc_kernels.train.loop.feeds import make_feed
+from nasc_kernels.train.loop.prefetch import Carrier
 from nasc_kernels.train.loop.ranks import join
 from nasc_kernels.train.loop.run import Run
 
@@ -33,9 +35,18 @@ def gradients(ranks, seeds):
     settings = Settings(hidden=8, layers=2, dropout=0.0, batch_size=99, fanout=(-1, -1))
     problem = prepare(load_dataset("generated"), settings)
     run = Run(settings, problem, make_feed(problem, settings, ranks.device), ranks, 0)
-    (batch,) = ranks.deal(seeds, settings.batch_size, torch.Generator())
-    run.backward(*batch)
+    ((items, counts),) = ranks.deal(seeds, settings.batch_size, torch.Generator())
+    run.backward(run.feed.load(items, 0, Carrier(ranks.device)), counts)
     return [parameter.grad for parameter in run.model.parameters()]
+
+
+def evaluation(ranks):
+    """The validation logits of a mini-batch model, and the kernel calls that they took here."""
+    settings = Settings(hidden=8, layers=2, batch_size=100)
+    problem = prepare(load_dataset("generated"), settings)
+    run = Run(settings, problem, make_feed(problem, settings, ranks.device), ranks, 0)
+    with nk.record_calls() as record:
+        return run.feed.predict(run.model.eval(), "val", 0, ranks)[0], record.fused
 
 
 def main():
@@ -53,6 +64,7 @@ def main():
     Run.advance = watched
     with join("cpu") as ranks:
         report["gradients"] = [gradients(ranks, seeds) for seeds in (SEEDS, SEEDS[:1])]
+        report["evaluation"] = evaluation(ranks)
         for name, command in COMMANDS.items():
             report[name] = {}
             report[name]["status"] = cli.main(command.split())

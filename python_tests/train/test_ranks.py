@@ -5,14 +5,15 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
-from nasc_kernels.train.loop.ranks import Ranks
+from nasc_kernels.train.loop.ranks import Ranks, _check_own_gpus
 from python_tests.train import neighbourly as make
-from python_tests.train.rank_worker import SEEDS, gradients
+from python_tests.train.rank_worker import SEEDS, evaluation, gradients
 
 CPU = torch.device("cpu")
 
@@ -63,6 +64,22 @@ def test_the_gradient_is_one_processs_on_the_joined_batch(reports):
     expected = [gradients(Ranks(CPU), seeds) for seeds in (SEEDS, SEEDS[:1])]
     for report in reports:
         torch.testing.assert_close(report["gradients"], expected, rtol=1e-5, atol=1e-7)
+
+
+def test_the_ranks_share_the_evaluation(reports):
+    logits, calls = evaluation(Ranks(CPU))
+    for report in reports:
+        torch.testing.assert_close(report["evaluation"], (logits, calls // 2))
+
+
+@pytest.mark.parametrize("others", ["cuda:0", "cuda:1"])
+def test_two_ranks_on_one_gpu_are_refused(others, monkeypatch):
+    monkeypatch.setattr(Ranks, "gather", lambda _, own: [own, (*own[:-1], torch.device(others))])
+    refusal = pytest.raises(
+        ValueError, match="several processes were given cuda:0: use --device cuda"
+    )
+    with refusal if others == "cuda:0" else nullcontext():
+        _check_own_gpus(Ranks(torch.device("cuda:0"), size=2))
 
 
 def test_only_one_rank_writes_and_prints(folder):

@@ -7,6 +7,7 @@ from nasc_kernels.backends.cpu.extension import INSTRUCTION_SET, THREADED
 from nasc_kernels.backends.cpu.layer import layer, layer_backward, layer_pays
 from nasc_kernels.backends.cpu.product import product, product_pays
 from nasc_kernels.backends.cpu.propagate import edge_dot, propagate, propagate_mix
+from nasc_kernels.backends.reference.sample import sample
 
 HAS_KERNELS = True
 
@@ -34,6 +35,7 @@ __all__ = [
     "propagate",
     "propagate_mix",
     "same_contents",
+    "sample",
     "status",
     "survey",
 ]

@@ -14,6 +14,7 @@ from nasc_kernels.backends.reference.attention import attention, attention_backw
 from nasc_kernels.backends.reference.csr import build, same_contents, survey
 from nasc_kernels.backends.reference.epilogue import epilogue, epilogue_backward, gate_backward
 from nasc_kernels.backends.reference.propagate import edge_dot, propagate, propagate_mix
+from nasc_kernels.backends.reference.sample import sample
 
 HAS_KERNELS = False
 
@@ -39,6 +40,7 @@ __all__ = [
     "propagate",
     "propagate_mix",
     "same_contents",
+    "sample",
     "status",
     "survey",
 ]

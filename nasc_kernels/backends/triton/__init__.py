@@ -9,14 +9,16 @@ from nasc_kernels.backends.no_shortcuts import (
     product,
     product_pays,
 )
-from nasc_kernels.backends.reference.csr import same_contents, survey
+from nasc_kernels.backends.reference.csr import same_contents
 from nasc_kernels.backends.triton.attention import attention
 from nasc_kernels.backends.triton.attention_backward import attention_backward
+from nasc_kernels.backends.triton.csr import build
 from nasc_kernels.backends.triton.edge_dot import edge_dot
 from nasc_kernels.backends.triton.epilogue import epilogue, epilogue_backward
 from nasc_kernels.backends.triton.gate import gate_backward
 from nasc_kernels.backends.triton.propagate import propagate, propagate_mix
-from nasc_kernels.backends.triton.schedule import build
+from nasc_kernels.backends.triton.sample import sample
+from nasc_kernels.backends.triton.survey import survey
 
 HAS_KERNELS = True
 
@@ -42,6 +44,7 @@ __all__ = [
     "propagate",
     "propagate_mix",
     "same_contents",
+    "sample",
     "status",
     "survey",
 ]

@@ -13,6 +13,7 @@ from torch import Tensor
 from nasc_kernels.backends.interface import Attention, Csr
 from nasc_kernels.backends.triton.blocks import (
     gather,
+    gather_rows,
     has_pieces,
     is_padding,
     load,
@@ -22,13 +23,14 @@ from nasc_kernels.backends.triton.blocks import (
     tile_columns,
 )
 from nasc_kernels.backends.triton.dropout import dropout_arguments, kept
-from nasc_kernels.backends.triton.launch import launch_items, launch_rows
-from nasc_kernels.backends.triton.schedule import schedule_for
+from nasc_kernels.backends.triton.launch import launch_items, launch_rows, schedule_of
 from nasc_kernels.backends.triton.score import (
     attention_tile,
     edge_score,
     key_columns,
+    load_key,
     one_column,
+    padded_inputs,
     score_arguments,
 )
 from nasc_kernels.backends.triton.tiles import tile_for
@@ -69,9 +71,8 @@ def _attention_kernel(
     columns = tile_columns(TILE)
     head, in_heads, column, in_row = columns
     if not MERGE:
-        KEY_WIDTH: tl.constexpr = TILE.heads if att_ptr is None else TILE.width
         keys = key_columns(att_ptr, columns)
-        key_dst = load(key_dst_ptr + row * KEY_WIDTH + keys[0], (length > 0) & keys[1])
+        key_dst = load_key(key_dst_ptr, att_ptr, row, length > 0, head, TILE)
         att = load(att_ptr + column, in_row) if att_ptr is not None else None
 
     largest = tl.full(head.shape, _LOWEST, tl.float32)
@@ -86,7 +87,7 @@ def _attention_kernel(
             counts = gather(piece_stats_ptr + 2 * head + 1, in_heads, entries, live, 2 * TILE.heads)
         else:
             sources, ids = look_up(col_ptr, entries, live), look_up(ids_ptr, entries, live)
-            x = gather(x_ptr + column, in_row, sources, live, TILE.width)
+            x = gather_rows(x_ptr, sources, live, TILE)
             key_src = x
             if att_ptr is None:
                 key_src = gather(key_src_ptr + head, in_heads, sources, live, TILE.heads)
@@ -175,15 +176,23 @@ def attention(
     out_dtype: torch.dtype,
     with_weights: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    x, schedule = inputs.x_src, schedule_for(csr)
+    x, schedule = inputs.x_src, schedule_of(csr)
     _, heads, channels = x.shape
     out = x.new_empty((csr.num_rows, heads, channels), dtype=out_dtype)
     stats = x.new_empty((csr.num_rows, heads, 2), dtype=torch.float32)
     scores = stats.new_empty((csr.num_ids, heads)) if with_weights else None
     pieces = (schedule.scratch(heads, channels), schedule.scratch(heads, 2))
-    args = (*score_arguments(csr, inputs, with_weights), bias, addend, *pieces, out, stats, scores)
-    tile = attention_tile("attention", inputs)
-    launch_rows(_attention_kernel, schedule, tile, attention_tile("merge", inputs), *args)
+    gathered, tile = padded_inputs(csr, inputs)
+    args = (
+        *score_arguments(csr, gathered, with_weights),
+        bias,
+        addend,
+        *pieces,
+        out,
+        stats,
+        scores,
+    )
+    launch_rows(_attention_kernel, schedule, tile, attention_tile("merge", csr, inputs), *args)
     if scores is None:
         return out, stats, None
     weights = torch.zeros_like(scores)

@@ -15,17 +15,18 @@ from torch import Tensor
 from nasc_kernels.backends.interface import Attention, Csr
 from nasc_kernels.backends.triton.blocks import (
     gather,
+    gather_rows,
     has_pieces,
     load,
     load_items,
+    load_row,
     look_up,
     next_edges,
     tile_columns,
     tile_items,
 )
-from nasc_kernels.backends.triton.launch import launch, summing_programs
+from nasc_kernels.backends.triton.launch import launch, schedule_of, summing_programs
 from nasc_kernels.backends.triton.propagate import sum_pieces
-from nasc_kernels.backends.triton.schedule import schedule_for
 from nasc_kernels.backends.triton.score import (
     attention_tile,
     edge_score,
@@ -105,15 +106,18 @@ def _by_source_kernel(
     index = tl.program_id(0).to(tl.int64)
     while index < num_tiles:
         start, length, row, slot, longest = load_items(table_ptr, index, TILE)
-        x = load(x_ptr + row * TILE.width + column, (length > 0) & in_row)
+        x = load_row(x_ptr, row, length > 0, TILE)
         key_src = load(key_src_ptr + row * TILE.heads + head, length > 0) if att is None else x
         grad_x, grad_key = zeros, tl.full(head.shape, 0.0, tl.float32)
         done = 0
         while done < longest:
             entries, live = next_edges(start, length, done, TILE)
             targets, ids = look_up(col_ptr, entries, live), look_up(ids_ptr, entries, live)
-            key_dst = gather(key_dst_ptr + key, in_key, targets, live, KEY_WIDTH)
-            grad_out = gather(grad_out_ptr + column, in_row, targets, live, TILE.width)
+            if att is None:
+                key_dst = gather(key_dst_ptr + key, in_key, targets, live, KEY_WIDTH)
+            else:
+                key_dst = gather_rows(key_dst_ptr, targets, live, TILE)
+            grad_out = gather_rows(grad_out_ptr, targets, live, TILE)
             largest = gather(softmax_ptr + 4 * head, in_heads, targets, live, 4 * TILE.heads)
             inverse = gather(softmax_ptr + 4 * head + 1, in_heads, targets, live, 4 * TILE.heads)
             mean_dp = gather(softmax_ptr + 4 * head + 2, in_heads, targets, live, 4 * TILE.heads)
@@ -164,13 +168,18 @@ def _by_source_kernel(
 
 
 def pass_by_source(
-    csr: Csr, inputs: Attention, softmax: Tensor, grad_out: Tensor, grad_weights: Tensor | None
+    csr: Csr,
+    inputs: Attention,
+    gathered: Attention,
+    softmax: Tensor,
+    grad_out: Tensor,
+    grad_weights: Tensor | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of `x_src`, `key_src`, `att`, `edge_attr` and `edge_proj`."""
-    x, schedule = inputs.x_src, schedule_for(csr)
+    x, schedule = inputs.x_src, schedule_of(csr)
     _, heads, channels = x.shape
     rank = 0 if inputs.edge_proj is None else inputs.edge_proj.size(0)
-    tile = attention_tile("attention_by_source", inputs)
+    tile = attention_tile("attention_by_source", csr, inputs)
     programs = num_tiles = ceil_div(schedule.max_items, tile.items)
     grad_x, x_pieces = torch.empty_like(x), schedule.scratch(tile.width)
     grad_key = key_pieces = grad_edge = sums = grad_att = grad_proj = None
@@ -184,7 +193,7 @@ def pass_by_source(
     elif inputs.edge_attr is not None:
         grad_edge = torch.zeros_like(inputs.edge_attr)
 
-    args = score_arguments(csr, inputs, grad_weights is not None)
+    args = score_arguments(csr, gathered, grad_weights is not None)
     args += (softmax, grad_out, grad_weights, x_pieces, key_pieces)
     args += (grad_x, grad_key, grad_edge, sums, num_tiles)
     launch(_by_source_kernel, programs, tile, schedule.items, *args)

@@ -18,20 +18,22 @@ from torch import Tensor
 from nasc_kernels.backends.interface import Attention, Csr
 from nasc_kernels.backends.triton.blocks import (
     gather,
+    gather_rows,
     has_pieces,
     is_padding,
     load,
     load_items,
+    load_row,
     look_up,
     next_edges,
     tile_columns,
 )
-from nasc_kernels.backends.triton.launch import launch_rows
-from nasc_kernels.backends.triton.schedule import schedule_for
+from nasc_kernels.backends.triton.launch import launch_rows, schedule_of
 from nasc_kernels.backends.triton.score import (
     attention_tile,
     edge_score,
     key_columns,
+    load_key,
     one_column,
     score_arguments,
     weight_gradient,
@@ -75,8 +77,8 @@ def _by_target_kernel(
     att = load(att_ptr + column, in_row) if att_ptr is not None else None
     largest = load(stats_ptr + (row * TILE.heads + head) * 2, has_edges)
     if not MERGE:
-        key_dst = load(key_dst_ptr + row * KEY_WIDTH + key, has_edges & in_key)
-        grad_out = load(grad_out_ptr + row * TILE.width + column, has_edges & in_row)
+        key_dst = load_key(key_dst_ptr, att_ptr, row, has_edges, head, TILE)
+        grad_out = load_row(grad_out_ptr, row, has_edges, TILE)
 
     zeros = tl.full(key.shape, 0.0, tl.float32)
     total_up, total_down, moment_up, moment_down = zeros, zeros, zeros, zeros
@@ -92,7 +94,7 @@ def _by_target_kernel(
                 moment_down += load(ptrs + 3 * KEY_WIDTH, mask)
         else:
             sources, ids = look_up(col_ptr, entries, live), look_up(ids_ptr, entries, live)
-            x = gather(x_ptr + column, in_row, sources, live, TILE.width)
+            x = gather_rows(x_ptr, sources, live, TILE)
             key_src = x
             if att_ptr is None:
                 key_src = gather(key_src_ptr + head, in_heads, sources, live, TILE.heads)
@@ -135,15 +137,20 @@ def _by_target_kernel(
 
 
 def pass_by_target(
-    csr: Csr, inputs: Attention, stats: Tensor, grad_out: Tensor, grad_weights: Tensor | None
+    csr: Csr,
+    inputs: Attention,
+    gathered: Attention,
+    stats: Tensor,
+    grad_out: Tensor,
+    grad_weights: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `key_dst`, and fp32 `[T, H, 4]` for the pass by source; one is a spacer."""
-    schedule = schedule_for(csr)
+    schedule = schedule_of(csr)
     grad_key = torch.empty_like(inputs.key_dst)
     softmax = stats.new_empty((csr.num_rows, inputs.x_src.size(1), 4))
     pieces = schedule.scratch(4, *grad_key.shape[1:])
-    args = score_arguments(csr, inputs, grad_weights is not None)
+    tile = attention_tile("attention_by_target", csr, inputs)
+    args = score_arguments(csr, gathered, grad_weights is not None)
     args += (stats, grad_out, grad_weights, pieces, grad_key, softmax)
-    tile = attention_tile("attention_by_target", inputs)
-    launch_rows(_by_target_kernel, schedule, tile, attention_tile("merge", inputs), *args)
+    launch_rows(_by_target_kernel, schedule, tile, attention_tile("merge", csr, inputs), *args)
     return grad_key, softmax

@@ -38,6 +38,48 @@ def tile_columns(TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
+def gathered_columns(TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """As the last two of `tile_columns`, for the rows that edges gather, which may be padded."""
+    head = _tile_heads(TILE)
+    first = tl.program_id(1) % TILE.channel_blocks * TILE.block_channels
+    channel = first + tl.arange(0, TILE.block_channels)[None, :]
+    return head * TILE.stored + channel, (head < TILE.heads) & (channel < TILE.stored)
+
+
+@triton.jit
+def gather_rows(ptr: tl.tensor, rows: tl.tuple, live: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+    """This program's block of each edge's row of features."""
+    column, in_row = gathered_columns(TILE)
+    return gather(ptr + column, in_row, rows, live, TILE.heads * TILE.stored)
+
+
+@triton.jit
+def load_row(ptr: tl.tensor, row: tl.tensor, live: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """The same for an item's own row, of a tensor that is padded like the gathered ones."""
+    return gather_rows(ptr, (row,), (live,), TILE)[0]
+
+
+@triton.jit
+def run_positions(run: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    return run.to(tl.int64) * RUN + tl.arange(0, RUN)
+
+
+@triton.jit
+def count_below(
+    sorted_ptr: tl.tensor, size: tl.tensor, bound: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """How many of `size` ascending values lie below each `bound`, by bisection."""
+    count, span = tl.zeros(bound.shape, tl.int64), size.to(tl.int64)
+    while span > 0:
+        half = (span + 1) // 2
+        is_inside = live & (count + half <= size)
+        is_below = tl.load(sorted_ptr + count + half - 1, is_inside, 0) < bound
+        count = tl.where(is_inside & is_below, count + half, count)
+        span -= half
+    return count
+
+
+@triton.jit
 def is_padding(table_ptr: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Whether this program's tile lies wholly past the end of the work."""
     return tl.load(table_ptr + tl.program_id(0).to(tl.int64) * (4 * TILE.items) + 2) < 0

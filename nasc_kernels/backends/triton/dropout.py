@@ -13,7 +13,7 @@ def dropout_arguments(dropout: Dropout | None) -> tuple[Tensor | None, int, floa
 
 
 @triton.jit
-def _scramble(x: tl.tensor) -> tl.tensor:
+def scramble(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)
@@ -23,6 +23,6 @@ def _scramble(x: tl.tensor) -> tl.tensor:
 def kept(seed_ptr: tl.tensor, threshold: tl.tensor, row: tl.tensor, col: tl.tensor) -> tl.tensor:
     """Whether the element at the int64 `row` and the int32 `col` survives."""
     seed = tl.load(seed_ptr)
-    key = _scramble((row ^ seed).to(tl.uint32)) + ((row >> 32) + (seed >> 32)).to(tl.uint32)
-    bits = _scramble(_scramble(key) + col.to(tl.uint32) * 0x9E3779B9)
+    key = scramble((row ^ seed).to(tl.uint32)) + ((row >> 32) + (seed >> 32)).to(tl.uint32)
+    bits = scramble(scramble(key) + col.to(tl.uint32) * 0x9E3779B9)
     return (bits >> 8).to(tl.int32) >= threshold

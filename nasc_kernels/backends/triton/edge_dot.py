@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nasc_kernels.backends.interface import Csr
 from nasc_kernels.backends.triton.blocks import (
-    gather,
+    gather_rows,
     is_padding,
     load,
     load_items,
@@ -15,8 +15,8 @@ from nasc_kernels.backends.triton.blocks import (
     next_edges,
     tile_columns,
 )
-from nasc_kernels.backends.triton.launch import launch_items
-from nasc_kernels.backends.triton.schedule import schedule_for
+from nasc_kernels.backends.triton.launch import launch_items, schedule_of
+from nasc_kernels.backends.triton.padding import padded, with_padding
 from nasc_kernels.backends.triton.tiles import tile_for
 
 
@@ -38,7 +38,7 @@ def _edge_dot_kernel(
     while done < longest:
         entries, live = next_edges(start, length, done, TILE)
         cols = look_up(col_ptr, entries, live)
-        by_col = gather(by_col_ptr + column, in_row, cols, live, TILE.width)
+        by_col = gather_rows(by_col_ptr, cols, live, TILE)
         for e in tl.static_range(len(live)):
             if done + e < longest:
                 dot = tl.sum(by_row * by_col[e], 1, keep_dims=True)
@@ -48,6 +48,8 @@ def _edge_dot_kernel(
 
 def edge_dot(csr: Csr, by_row: Tensor, by_col: Tensor) -> Tensor:
     out = by_row.new_empty(csr.col.numel(), dtype=torch.float32)
-    tile = tile_for("edge_dot", by_col.dtype, 1, by_col.size(1), True)
-    launch_items(_edge_dot_kernel, schedule_for(csr), tile, csr.col, by_row, by_col, out)
+    tile = with_padding(tile_for("edge_dot", by_col.dtype, 1, by_col.size(1), True), csr, by_col)
+    launch_items(
+        _edge_dot_kernel, schedule_of(csr), tile, csr.col, by_row, padded(by_col, tile), out
+    )
     return out

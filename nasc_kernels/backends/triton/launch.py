@@ -1,4 +1,4 @@
-"""Kernel launches. Every kernel takes its `Tile` as the compile-time argument `TILE`."""
+"""Kernel launches. A kernel on features takes a `Tile` as `TILE`, and one on indices `RUN`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nasc_kernels.backends.triton.schedule import Schedule
-from nasc_kernels.backends.triton.tiles import Tile, ceil_div
+from nasc_kernels.backends.interface import Csr, Schedule
+from nasc_kernels.backends.triton.tiles import Tile, ceil_div, compiler_options
+
+RUN_LENGTH = 256
 
 _SUMMING_WARPS = 2**14  # Several times what a GPU holds at once, which evens out the load.
 _PARTIAL_SUM_ELEMENTS = 2**22
@@ -17,14 +19,41 @@ _FEWEST_PROGRAMS = 256
 
 def launch(kernel: Any, programs: int, tile: Tile, first: Tensor, *args: Any, **flags: Any) -> None:
     """Run `programs` x `tile.blocks` programs on the current stream of `first`'s device."""
-    if programs == 0:
+    _launch(
+        kernel,
+        (programs, tile.blocks),
+        first,
+        args,
+        flags | {"TILE": tile} | compiler_options(tile),
+        tile.warps,
+    )
+
+
+def launch_runs(kernel: Any, threads: int, first: Tensor, *args: Any, **flags: Any) -> None:
+    """Run a kernel whose programs each take a run of `RUN` positions."""
+    grid = (ceil_div(threads, RUN_LENGTH), 1)
+    _launch(kernel, grid, first, args, flags | {"RUN": RUN_LENGTH}, RUN_LENGTH // 32)
+
+
+def _launch(
+    kernel: Any,
+    grid: tuple[int, int],
+    first: Tensor,
+    args: tuple[Any, ...],
+    flags: dict[str, Any],
+    warps: int,
+) -> None:
+    if grid[0] == 0:
         return
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            return launch(kernel, programs, tile, first, *args, **flags)
-    kernel[programs, tile.blocks](
-        first, *args, TILE=tile, num_warps=tile.warps, enable_fp_fusion=True, **flags
-    )
+            return _launch(kernel, grid, first, args, flags, warps)
+    kernel[grid](first, *args, num_warps=warps, enable_fp_fusion=True, **flags)
+
+
+def schedule_of(csr: Csr) -> Schedule:
+    assert csr.schedule is not None, "this back end's `build` must have seen the pattern"
+    return csr.schedule
 
 
 def launch_items(kernel: Any, schedule: Schedule, tile: Tile, *args: Any, **flags: Any) -> None:

@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Csr
+from nasc_kernels.backends.interface import Csr, Schedule
 from nasc_kernels.backends.triton.blocks import (
     gather,
+    gather_rows,
     has_pieces,
     is_padding,
     load,
@@ -22,8 +23,8 @@ from nasc_kernels.backends.triton.blocks import (
     next_edges,
     tile_columns,
 )
-from nasc_kernels.backends.triton.launch import launch_hubs, launch_rows
-from nasc_kernels.backends.triton.schedule import Schedule, schedule_for
+from nasc_kernels.backends.triton.launch import launch_hubs, launch_rows, schedule_of
+from nasc_kernels.backends.triton.padding import padded, with_padding
 from nasc_kernels.backends.triton.tiles import tile_for
 
 
@@ -77,7 +78,7 @@ def _propagate_kernel(
         if MERGE:
             x = gather(pieces_ptr + column, in_row, entries, live, TILE.width)
         else:
-            x = gather(x_ptr + column, in_row, look_up(col_ptr, entries, live), live, TILE.width)
+            x = gather_rows(x_ptr, look_up(col_ptr, entries, live), live, TILE)
             if values_ptr is not None:
                 values = gather(values_ptr, live[0], entries, live, 1)
         step = tl.full(column.shape, 0.0, tl.float32)
@@ -111,10 +112,13 @@ def _propagate_kernel(
 
 
 def _run(csr: Csr, values: Tensor | None, x: Tensor, out: Tensor, tail: _Tail) -> None:
-    schedule, width = schedule_for(csr), x.size(1)
+    schedule, width = schedule_of(csr), x.size(1)
     shape = (x.dtype, 1, width, tail.gate is not None)
-    args = (csr.col, values, x, schedule.scratch(width), out, *tail)
-    tile, merge_tile = tile_for("propagate", *shape), tile_for("merge", *shape)
+    tile, merge_tile = (
+        with_padding(tile_for("propagate", *shape), csr, x),
+        tile_for("merge", *shape),
+    )
+    args = (csr.col, values, padded(x, tile), schedule.scratch(width), out, *tail)
     launch_rows(_propagate_kernel, schedule, tile, merge_tile, *args)
 
 

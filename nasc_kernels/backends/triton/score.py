@@ -11,16 +11,27 @@ import triton
 import triton.language as tl
 
 from nasc_kernels.backends.interface import Attention, Csr
-from nasc_kernels.backends.triton.blocks import load
+from nasc_kernels.backends.triton.blocks import load, load_row
 from nasc_kernels.backends.triton.dropout import dropout_arguments, kept
+from nasc_kernels.backends.triton.padding import padded, with_padding
 from nasc_kernels.backends.triton.tiles import Tile, tile_for
 
 
-def attention_tile(kernel: str, inputs: Attention) -> Tile:
+def attention_tile(kernel: str, csr: Csr, inputs: Attention) -> Tile:
     _, heads, channels = inputs.x_src.shape
     tile = tile_for(kernel, inputs.x_src.dtype, heads, channels, True)
+    tile = tile if kernel == "merge" else with_padding(tile, csr, inputs.x_src)
+    if inputs.att is None or inputs.edge_attr is not None or inputs.dropout is not None:
+        tile = tile._replace(has_options=True)
     # A projection is unrolled too, and gives one edge enough work.
     return tile if inputs.edge_proj is None else tile._replace(edges=1)
+
+
+def padded_inputs(csr: Csr, inputs: Attention) -> tuple[Attention, Tile]:
+    """The inputs as every pass reads them, and a tile that says how they are padded."""
+    tile = attention_tile("attention", csr, inputs)
+    key_dst = inputs.key_dst if inputs.att is None else padded(inputs.key_dst, tile)
+    return inputs._replace(x_src=padded(inputs.x_src, tile), key_dst=key_dst), tile
 
 
 def score_arguments(csr: Csr, inputs: Attention, by_id: bool) -> tuple[Any, ...]:
@@ -57,7 +68,7 @@ def _dot(a: tl.tensor, b: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     The tree folds halves down to what one warp loads at once and then adds neighbours. In the usual
     layout that does all it can within a thread before it exchanges anything.
     """
-    WARP_SPAN: tl.constexpr = 32 * min(TILE.channels & -TILE.channels, 8)
+    WARP_SPAN: tl.constexpr = 32 * ((TILE.stored | 8) & -(TILE.stored | 8))
     HALVINGS: tl.constexpr = TILE.halvings
     cube = tl.reshape(_rounded_product(a, b), [TILE.block_rows] + [2] * HALVINGS)
     sums = cube
@@ -84,6 +95,23 @@ def key_columns(att_ptr: tl.tensor, columns: tl.tuple) -> tuple[tl.tensor, tl.te
     if att_ptr is not None:
         key, in_key = column, in_row
     return key, in_key
+
+
+@triton.jit
+def load_key(
+    key_ptr: tl.tensor,
+    att_ptr: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    head: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """A target's key: its features for GATv2, and its score for GAT."""
+    if att_ptr is None:
+        key = load(key_ptr + row * TILE.heads + head, live)
+    else:
+        key = load_row(key_ptr, row, live, TILE)
+    return key
 
 
 @triton.jit

@@ -17,6 +17,8 @@ import torch
 
 PATH = Path(__file__).with_name("tiles.json")
 MAX_ITEMS = 128
+SHORT_ROW = 32  # Rows up to this long are neither cut nor worth sorting by length.
+_WARPS_IN_FLIGHT, _MAX_CUTS = 2**12, 2**16
 _MAX_WARPS = 8
 _LANE_FACTOR = 2 if torch.version.hip else 1  # The table is for warps of 32 threads; AMD's have 64.
 
@@ -38,11 +40,24 @@ class Tile(NamedTuple):
     channel_blocks: int  # Programs that share a head.
     blocks: int  # Programs that share a row: axis 1 of the grid.
     warps: int
+    stored: int  # The channels of a head in the rows that edges gather; see `padding.py`.
+    has_options: bool = False  # Whether the kernel does more than its plainest form.
 
 
-def hub_limit() -> int:
-    """The most edges in one work item."""
-    return _table["hub_limit"]
+def hub_limit(num_edges: int) -> int:
+    """The most edges in one work item.
+
+    One warp takes an item's edges in turn, so a small graph, which leaves most of a GPU idle, gets
+    short items. On a huge one they grow instead of outnumbering the scratch memory's bound.
+    """
+    to_fill_a_gpu = max(num_edges // _WARPS_IN_FLIGHT, SHORT_ROW)
+    return max(min(to_fill_a_gpu, _table["hub_limit"]), ceil_div(num_edges, _MAX_CUTS))
+
+
+def compiler_options(tile: Tile) -> dict[str, int]:
+    """Left alone, NVIDIA's assembler spills a few bytes of irregular tiles to gain occupancy."""
+    is_regular = tile.channels % 8 == 0 and tile.edges > 1 and not tile.has_options
+    return {} if is_regular or _LANE_FACTOR != 1 else {"maxnreg": 255}
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -79,7 +94,7 @@ def tile_for(
     blocks = ceil_div(heads, block_heads) * channel_blocks
     halvings = block_channels.bit_length() - 1
     shape = (edges, items, block_heads, block_channels, items * block_heads, halvings)
-    return Tile(*shape, heads, channels, heads * channels, channel_blocks, blocks, warps)
+    return Tile(*shape, heads, channels, heads * channels, channel_blocks, blocks, warps, channels)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from nasc_kernels.bench.cases import cases
 from nasc_kernels.bench.cases.cases import FUSED, NASC, RESIDUAL, Case, Forward, Shape, make_case
 from nasc_kernels.bench.cases.floor import measure_floor
-from nasc_kernels.bench.cases.graphs import Workload
+from nasc_kernels.bench.cases.graphs import Workload, molecules
 from nasc_kernels.bench.cases.sources import find_graph
 from nasc_kernels.bench.harness.contest import Entry, compare, on_kernels, race
 from nasc_kernels.bench.harness.report import Row
@@ -101,18 +101,22 @@ def enter(
 ) -> dict[str, Entry]:
     """Make each contender's first call, and compare its results with the first baseline's.
 
-    In half precision they are compared with a baseline's in fp32, on the same values.
+    In half precision they are compared with a baseline's in fp32, on the same values. If that
+    does not fit in memory, a small graph is compared instead: two rounded results prove nothing.
     """
     label = f"{case.layer} on {case.graph.name}"
     entries = {name: Entry(name == FUSED) for name in case.contenders if name in contenders}
     expected = None
-    if case.shape.dtype != torch.float32 and set(entries) != {FUSED}:
-        expected = _in_full_precision(case)
+    is_exact = case.shape.dtype == torch.float32
+    if not is_exact and set(entries) != {FUSED}:
+        expected, small = _in_full_precision(case), molecules(8)
+        if expected is None and case.graph.num_edges > small.num_edges:
+            enter(make_case(case.layer, small, case.shape), [FUSED, case.cheapest_baseline])
     for name in sorted(entries, key=lambda name: name == FUSED):
         show(name)
         entry = entries[name]
         found = entry.run(partial(_first_call, case, name, entry, label))
-        if found is not None and expected is None and not entry.ours:
+        if found is not None and expected is None and is_exact and not entry.ours:
             expected = found
         if found is not None and expected is not None:
             entry.run(partial(compare, label, entry, found, expected, entries.values()))

@@ -1,12 +1,19 @@
 """From a result file to its tables, whichever command wrote it."""
 
-from nasc_kernels.bench.commands import layer_tables, model_tables, overhead_tables, scaling_tables
+from nasc_kernels.bench.commands import (
+    layer_tables,
+    model_tables,
+    overhead_tables,
+    scaling_tables,
+    step_tables,
+)
 from nasc_kernels.bench.harness.report import Row, Table
 
 _TABLES = {
     "layers": layer_tables.tables,
     "models": model_tables.tables,
     "overhead": overhead_tables.tables,
+    "steps": step_tables.tables,
     "scaling": scaling_tables.tables,
 }
 

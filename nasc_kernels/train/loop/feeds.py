@@ -3,36 +3,55 @@
 from __future__ import annotations
 
 import copy
-from typing import Protocol
+import itertools
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch as DataBatch
+from torch_geometric.data import Data
 from torch_geometric.nn import global_mean_pool
 
 from nasc_kernels.graph import Graph
+from nasc_kernels.graph.graph import moved
 from nasc_kernels.models import FDGATII, NASC
+from nasc_kernels.models.features import Features
 from nasc_kernels.train.config.settings import DEFAULT_FANOUT, Settings
 from nasc_kernels.train.data.problem import ManyGraphs, OneGraph, Problem
 from nasc_kernels.train.errors import InputError
-from nasc_kernels.train.inference import infer_layerwise
+from nasc_kernels.train.inference import infer_together
+from nasc_kernels.train.loop.prefetch import Carrier
+from nasc_kernels.train.loop.ranks import Ranks
 from nasc_kernels.train.sampler import NeighborSampler
 
 Predictions = tuple[Tensor, Tensor]  # Logits and their targets, on one device.
 
 
+class Batch(NamedTuple):
+    """What one step needs, on the model's device."""
+
+    inputs: tuple[Any, ...]  # The model's arguments.
+    y: Tensor
+    rows: Tensor | None = None  # Those of the logits that `y` is for, if not all.
+    graph_of: Tensor | None = None  # In a batch of graphs, each node's.
+
+
 class Feed(Protocol):
-    """An epoch deals out `items(split)` in batches, and each goes through `forward`."""
+    """An epoch deals out `items(split)` in batches. Each is loaded, then goes through `forward`."""
 
     gcn_norm: bool  # Whether the feed brings the GCN matrix, so that layers must not normalise.
+    loads_on_host: bool  # Whether `load` works on the CPU, and so can run beside a GPU.
 
     def items(self, split: int) -> Tensor: ...
 
-    def forward(self, model: Module, items: Tensor, split: int) -> Predictions: ...
+    def load(self, items: Tensor, split: int, carry: Carrier) -> Batch:
+        """It may draw from torch's generator for the data's device, and from no other."""
 
-    def predict(self, model: Module, part: str, split: int) -> Predictions:
-        """Exact predictions for "val" or "test"."""
+    def forward(self, model: Module, batch: Batch) -> Predictions: ...
+
+    def predict(self, model: Module, part: str, split: int, ranks: Ranks) -> Predictions:
+        """Exact predictions for "val" or "test". The processes share the work where they can."""
 
 
 def make_feed(
@@ -59,18 +78,28 @@ class _Nodes:
     def __init__(self, problem: OneGraph, home: torch.device) -> None:
         self.x, self.y = problem.x.to(home), problem.y.to(home)
         self.masks = {part: mask.to(home) for part, mask in problem.masks.items()}
+        self.loads_on_host = home.type == "cpu"
 
     def items(self, split: int) -> Tensor:
         return self._nodes_of("train", split)
 
-    def predict(self, model: Module, part: str, split: int) -> Predictions:
+    def forward(self, model: Module, batch: Batch) -> Predictions:
+        logits = model(*batch.inputs)
+        return logits if batch.rows is None else logits.index_select(0, batch.rows), batch.y
+
+    def predict(self, model: Module, part: str, split: int, ranks: Ranks) -> Predictions:
         nodes = self._nodes_of(part, split)
-        return self._all_logits(model)[nodes], self.y[nodes]
+        return self._all_logits(model, ranks)[nodes], self.y[nodes]
+
+    def _features(self, nodes: Tensor, carry: Carrier) -> Features:
+        return (
+            carry.rows(self.x, nodes) if isinstance(self.x, Tensor) else self.x[nodes]._moved(carry)
+        )
 
     def _nodes_of(self, part: str, split: int) -> Tensor:
         return self.masks[part][:, split].nonzero()[:, 0]
 
-    def _all_logits(self, model: Module) -> Tensor:
+    def _all_logits(self, model: Module, ranks: Ranks) -> Tensor:
         raise NotImplementedError
 
 
@@ -79,10 +108,10 @@ class WholeGraph(_Nodes):
         super().__init__(problem, device)
         self.graph = problem.graph.to(device)
 
-    def forward(self, model: Module, items: Tensor, split: int) -> Predictions:
-        return self._all_logits(model).index_select(0, items), self.y[items]
+    def load(self, items: Tensor, split: int, carry: Carrier) -> Batch:
+        return Batch((self.x, self.graph), self.y[items], items)
 
-    def _all_logits(self, model: Module) -> Tensor:
+    def _all_logits(self, model: Module, ranks: Ranks) -> Tensor:
         return model(self.x, self.graph)
 
 
@@ -94,15 +123,17 @@ class SampledBlocks(_Nodes):
         self.gcn_norm = settings.model == "nasc" and settings.backbone == "gcn"
         self.sampler = NeighborSampler(problem.graph.to(home), gcn_norm=self.gcn_norm)
         self.fanout = settings.fanout or (DEFAULT_FANOUT,) * settings.layers
-        self.batch_size, self.device = settings.batch_size, device
+        self.batch_size = settings.batch_size
 
-    def forward(self, model: Module, items: Tensor, split: int) -> Predictions:
-        nodes, graphs, weights = self.sampler.sample(items, self.fanout).to(self.device)
-        return model(self.x[nodes].to(self.device), graphs, weights), self.y[items].to(self.device)
+    def load(self, items: Tensor, split: int, carry: Carrier) -> Batch:
+        nodes, graphs, weights = self.sampler.sample(items, self.fanout)
+        graphs = [moved(graph, carry) for graph in graphs]
+        weights = [None if weight is None else carry(weight) for weight in weights]
+        return Batch((self._features(nodes, carry), graphs, weights), carry.rows(self.y, items))
 
-    def _all_logits(self, model: Module) -> Tensor:
+    def _all_logits(self, model: Module, ranks: Ranks) -> Tensor:
         assert isinstance(model, NASC | FDGATII)
-        return infer_layerwise(model, self.x, self.sampler, self.batch_size)
+        return infer_together(model, self.x, self.sampler, self.batch_size, ranks)
 
 
 class Partitions(_Nodes):
@@ -118,12 +149,12 @@ class Partitions(_Nodes):
     def items(self, split: int) -> Tensor:
         return torch.arange(self.sampler.num_nodes, device=self.y.device)
 
-    def forward(self, model: Module, items: Tensor, split: int) -> Predictions:
-        logits = model(self.x[items].to(self.device), self.sampler.subgraph(items).to(self.device))
-        labelled = self.masks["train"][items, split]
-        return logits[labelled.to(self.device)], self.y[items[labelled]].to(self.device)
+    def load(self, items: Tensor, split: int, carry: Carrier) -> Batch:
+        inputs = self._features(items, carry), moved(self.sampler.subgraph(items), carry)
+        labelled = self.masks["train"][items, split].nonzero()[:, 0]
+        return Batch(inputs, carry.rows(self.y, items[labelled]), carry(labelled))
 
-    def _all_logits(self, model: Module) -> Tensor:
+    def _all_logits(self, model: Module, ranks: Ranks) -> Tensor:
         # Attention is over all nodes, so the model goes to the graph, which may not fit the GPU.
         if self.device != self.y.device:
             model = copy.deepcopy(model).to(self.y.device)
@@ -131,7 +162,7 @@ class Partitions(_Nodes):
 
 
 class GraphBatches:
-    gcn_norm = False
+    gcn_norm, loads_on_host = False, True
 
     def __init__(self, problem: ManyGraphs, settings: Settings, device: torch.device) -> None:
         self.problem, self.settings, self.device = problem, settings, device
@@ -139,20 +170,28 @@ class GraphBatches:
     def items(self, split: int) -> Tensor:
         return torch.arange(len(self.problem.parts["train"]))
 
-    def forward(self, model: Module, items: Tensor, split: int) -> Predictions:
-        return self._run(model, [self.problem.parts["train"][item] for item in items.tolist()])
+    def load(self, items: Tensor, split: int, carry: Carrier) -> Batch:
+        return _joined([self.problem.parts["train"][item] for item in items.tolist()], carry)
 
-    def predict(self, model: Module, part: str, split: int) -> Predictions:
-        graphs = self.problem.parts[part]
+    def forward(self, model: Module, batch: Batch) -> Predictions:
+        within = {"batch": batch.graph_of} if self.settings.model == "sgformer-nasc" else {}
+        logits = model(*batch.inputs, **within)
+        if self.problem.pooled:  # The mean commutes with the models' last, linear layer.
+            logits = global_mean_pool(logits, batch.graph_of, batch.y.size(0))
+        return logits, batch.y
+
+    def predict(self, model: Module, part: str, split: int, ranks: Ranks) -> Predictions:
+        graphs, own = self.problem.parts[part], []
         size = self.settings.batch_size or len(graphs)
-        batches = [self._run(model, graphs[at : at + size]) for at in range(0, len(graphs), size)]
-        logits, targets = zip(*batches, strict=True)
+        starts = range(0, len(graphs), size)
+        for start in starts[ranks.share(len(starts))]:
+            batch = _joined(graphs[start : start + size], Carrier(self.device))
+            own.append([result.cpu() for result in self.forward(model, batch)])
+        logits, targets = zip(*itertools.chain(*ranks.gather(own)), strict=True)
         return torch.cat(logits), torch.cat(targets)
 
-    def _run(self, model: Module, graphs: list[Data]) -> Predictions:
-        batch = Batch.from_data_list(graphs).to(self.device)
-        within = {"batch": batch.batch} if self.settings.model == "sgformer-nasc" else {}
-        logits = model(batch.x, Graph(batch.edge_index, batch.num_nodes), **within)
-        if self.problem.pooled:  # The mean commutes with the models' last, linear layer.
-            logits = global_mean_pool(logits, batch.batch, len(graphs))
-        return logits, batch.y
+
+def _joined(graphs: list[Data], carry: Carrier) -> Batch:
+    data = DataBatch.from_data_list(graphs)
+    inputs = carry(data.x), moved(Graph(data.edge_index, data.num_nodes), carry)
+    return Batch(inputs, carry(data.y), graph_of=carry(data.batch))

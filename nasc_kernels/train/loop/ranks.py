@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -27,6 +29,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+    hosts: distributed.ProcessGroup | None = None  # The same processes, for data on their CPUs.
 
     @property
     def is_first(self) -> bool:
@@ -64,8 +67,19 @@ class Ranks:
         """Every process's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, value)
+            distributed.all_gather_object(values, value, self.hosts)
         return values
+
+    def share(self, count: int, rank: int | None = None) -> slice:
+        """This process's run of `count` things, or another's."""
+        rank = self.rank if rank is None else rank
+        return slice(count * rank // self.size, count * (rank + 1) // self.size)
+
+    def complete(self, rows: Tensor) -> None:
+        """Fill in the other processes' shares of the rows."""
+        for rank in range(self.size if self.size > 1 else 0):
+            group = self.hosts if rows.is_cpu else None
+            distributed.broadcast(rows[self.share(rows.size(0), rank)], rank, group)
 
     def align_buffers(self, model: Module) -> None:
         """Give all processes the first one's batch-norm statistics, as DDP does before a step."""
@@ -100,10 +114,24 @@ def join(device_name: str) -> Iterator[Ranks]:
     if is_ours:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        yield Ranks(device, distributed.get_rank(), size, local_rank)
+        # A process may wait here for hours, while another downloads data. NCCL would give up.
+        hosts = distributed.new_group(backend="gloo", timeout=timedelta(days=1))
+        ranks = Ranks(device, distributed.get_rank(), size, local_rank, hosts)
+        if device.type == "cuda":
+            _check_own_gpus(ranks)
+        yield ranks
     finally:
         if is_ours:
             distributed.destroy_process_group()
+
+
+def _check_own_gpus(ranks: Ranks) -> None:
+    visible = [os.environ.get(f"{maker}_VISIBLE_DEVICES") for maker in ("CUDA", "HIP")]
+    places = ranks.gather((socket.gethostname(), *visible, ranks.device))
+    if len(set(places)) < len(places):
+        raise InputError(
+            f"several processes were given {ranks.device}: use --device cuda, for a GPU each"
+        )
 
 
 def _device(name: str, local_rank: int) -> torch.device:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from nasc_kernels.train.config.build import CLASSES, model_arguments
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.problem import Problem
 from nasc_kernels.train.errors import InputError
-from nasc_kernels.train.loop.feeds import Feed
+from nasc_kernels.train.loop.feeds import Batch, Feed
+from nasc_kernels.train.loop.prefetch import Carrier, load_ahead
 from nasc_kernels.train.loop.ranks import Ranks
 
 _FLUSH_EVERY = 25  # steps
@@ -59,19 +61,19 @@ class Run:
         self.epoch += 1
         order = self._reseed()
         self.model.train()
-        for items, counts in self.ranks.deal(self._items, self.settings.batch_size, order):
+        for batch, counts in self._batches(order):
             self.optimizer.zero_grad()
-            self.backward(items, counts)
+            self.backward(batch, counts)
             self.optimizer.step()
             _flush_subnormals(self.optimizer)
         self.ranks.align_buffers(self.model)
         self._judge(*self._evaluate("val"))
         self.seconds += time.perf_counter() - start
 
-    def backward(self, items: Tensor, counts: bool = True) -> None:
+    def backward(self, batch: Batch, counts: bool = True) -> None:
         """Add the gradient of the mean loss over all processes' batches, whatever their sizes."""
         try:
-            logits, y = self.feed.forward(self._wrapped, items, self.split)
+            logits, y = self.feed.forward(self._wrapped, batch)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -105,6 +107,24 @@ class Run:
         self.optimizer.load_state_dict(progress["optimizer"])
         self.best_weights = best_weights
 
+    def _batches(self, order: torch.Generator) -> Iterator[tuple[Batch, bool]]:
+        """This process's batches for an epoch, each with whether it counts.
+
+        Beside a GPU they are made ahead. That changes no result, since sampling then draws from
+        the CPU's generator and dropout from the GPU's.
+        """
+
+        def load(job: tuple[Tensor, bool], carry: Carrier) -> Batch:
+            return self.feed.load(job[0], self.split, carry)
+
+        jobs, device = (
+            self.ranks.deal(self._items, self.settings.batch_size, order),
+            self.ranks.device,
+        )
+        if self.feed.loads_on_host and device.type == "cuda":
+            return ((batch, job[1]) for job, batch in load_ahead(load, jobs, device))
+        return ((load(job, Carrier(device)), job[1]) for job in jobs)
+
     def _reseed(self) -> torch.Generator:
         """Seed this process's dropout and sampling; return a generator that all processes share."""
         sequence = np.random.SeedSequence([self.settings.seed, self.index, self.epoch])
@@ -116,7 +136,7 @@ class Run:
 
     @torch.no_grad()
     def _evaluate(self, part: str) -> tuple[float, float]:
-        logits, y = self.feed.predict(self.model.eval(), part, self.split)
+        logits, y = self.feed.predict(self.model.eval(), part, self.split, self.ranks)
         loss = self.task.loss_sum(logits, y).item() / y.size(0)
         score = self.task.score(logits, y) if math.isfinite(loss) else math.nan
         # Unlike hardware may round differently, and all processes must stop at the same epoch.

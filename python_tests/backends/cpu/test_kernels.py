@@ -10,7 +10,8 @@ import torch
 import nasc_kernels as nk
 from nasc_kernels.backends import cpu, reference
 from nasc_kernels.backends.interface import Weighting, wide_dtype
-from python_tests.support import assert_accurate, results, running, sorted_edges, threads
+from python_tests.kernel_support import sorted_edges
+from python_tests.support import assert_accurate, results, running, threads
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

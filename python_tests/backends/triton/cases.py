@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 
 from nasc_kernels.backends import reference
+from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.interface import Attention, Dropout, Mix
-from python_tests.support import sorted_edges
+from python_tests.kernel_support import TRITON_DEVICE, sorted_edges
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = TRITON_DEVICE
 SEED = -0x1234_5678_9ABC_DEF1  # Both halves matter, and so does the sign.
 
 
@@ -39,7 +40,7 @@ def patterns(row, col, rows, cols, loops=0):
     """The forms by target and by source. With `loops`, the old loops' ids go unused."""
     row, col = (torch.as_tensor(ends, dtype=torch.int32, device=DEVICE) for ends in (row, col))
     sides = ((row, col, rows, cols), (col, row, cols, rows))
-    return [sorted_edges(reference, *s, loops > 0, loops).csr for s in sides]
+    return [sorted_edges(kernels, *s, loops > 0, loops).csr for s in sides]
 
 
 def hub_graph(rows=13, cols=17, edges=50):

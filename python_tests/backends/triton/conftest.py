@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from python_tests.kernel_support import INTERPRETED
+
 collect_ignore_glob = [] if find_spec("triton") else ["*"]
 
 
@@ -21,15 +23,21 @@ def few_programs(small_hubs):
     """In the interpreter, whose time goes by the program, also make the tiles wide and short."""
     from nasc_kernels.backends.triton import tiles
 
-    sizes = {} if torch.cuda.is_available() else {"lanes": 4096, "edges": 2}
+    sizes = {"lanes": 4096, "edges": 2} if INTERPRETED else {}
     with tiles.use_table(tiles.changed(**sizes)):
         yield
+
+
+@pytest.fixture
+def always_padded(monkeypatch):
+    for bound in ("_FROM_ENTRIES", "_FROM_DEGREE"):
+        monkeypatch.setattr(f"nasc_kernels.backends.triton.padding.{bound}", 0)
 
 
 @pytest.fixture(autouse=True)
 def _bounds_checked(monkeypatch):
     """In the interpreter, fail on any unmasked address outside the kernel's own tensors."""
-    if torch.cuda.is_available():
+    if not INTERPRETED:
         yield
         return
     from triton.runtime import interpreter

@@ -12,15 +12,19 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
-from nasc_kernels.backends.triton import tiles
+from nasc_kernels.backends.interface import Neighbours, Schedule, Sorting, Weighting
+from nasc_kernels.backends.triton import padding, tiles
 from python_tests.backends.triton import cases
 
 TARGETS = {
@@ -59,8 +63,38 @@ def other_options(graph):
     yield cases.attention(graph, 8, 8, v2=False, edge="full", p=0.5, extras=True)
 
 
+def preparation(graph):
+    """A kernel that is only compiled leaves its results unwritten, so these make up their own."""
+    edges = torch.tensor([[0, 2, 1] * 9, [1, 2, 0] * 9])
+    found = reference.survey(edges, None)._replace(longest=(9, 9))
+    weighting = Weighting(torch.float32, torch.ones(30), sym=True, mean=True)
+    whole = Neighbours(torch.tensor([0, 1]), torch.zeros(1, dtype=torch.int32), False)
+    tile = tiles.tile_for("propagate", torch.float32, 1, 7, False)._replace(stored=8)
+    yield cases.Call(lambda backend: backend.survey(edges, (3, 3)), ())
+    for side in (found, found._replace(longest=(1, 1))):
+        sorting = Sorting(side, 0, 3, 3, True, 3, True)
+        yield cases.Call(lambda backend, sorting: backend.build(sorting, weighting), (sorting,))
+    yield cases.Call(lambda backend: padding.padded(torch.ones(3, 7), tile), ())
+    yield cases.Call(_sample, (whole,))
+
+
+def _sample(backend, whole):
+    with mock.patch.object(torch.Tensor, "tolist", lambda _: [0, 1, 0, 1, 1, 1]):
+        backend.sample(whole, torch.zeros(1, dtype=torch.long), [1], None)
+
+
+def odd_widths(graph):
+    for from_entries in (2**13, 0):
+        with mock.patch.multiple(padding, _FROM_ENTRIES=from_entries, _FROM_DEGREE=0):
+            for dtype in (torch.float32, torch.bfloat16):
+                for heads, width in ((1, 3), (1, 7), (8, 7), (1, 47), (3, 47)):
+                    yield cases.propagate_mix(graph, heads * width, dtype)
+                    yield cases.attention(graph, heads, width, dtype)
+                    yield cases.attention(graph, heads, width, dtype, v2=False, p=0.5)
+
+
 def widths(graph):
-    for width in (1, 47, 100, 716, 2048):
+    for width in (1, 7, 47, 100, 716, 2048):
         yield cases.propagate(graph, width, weighted=False)
         yield cases.propagate_mix(graph, width)
         yield cases.edge_dot(graph, width)
@@ -68,13 +102,20 @@ def widths(graph):
         yield cases.gate_backward(64, width)
         yield cases.attention(graph, 1, width)
     yield cases.attention(graph, 8, 8, p=0.5)
+    for heads, channels in ((8, 8), (1, 16), (1, 40), (1, 64), (4, 64)):
+        yield cases.attention(graph, heads, channels)
+    yield cases.attention(graph, 4, 32, extras=True)
+    yield cases.attention(graph, 4, 32, torch.bfloat16, torch.float32)
     yield cases.attention(graph, 4, 32, v2=False)
     yield cases.attention(graph, 4, 32, torch.bfloat16, torch.float32, p=0.5, extras=True)
     yield cases.attention(graph, 4, 32, edge="full")
     yield cases.attention(graph, 4, 32, edge=16)
 
 
-SUITES = {suite.__name__: suite for suite in (fp32, bf16, edge_options, other_options, widths)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (fp32, bf16, edge_options, preparation, other_options, odd_widths, widths)
+}
 
 
 def entry_kernels():
@@ -134,13 +175,21 @@ def _feature_load_bits(ttgir):
     return [int(bits) * int(adjacent[layout]) for size, bits, layout in loads if int(size) > 1]
 
 
+def _graph():
+    """Patterns with hubs. Their schedules are never read, since no kernel runs."""
+    with mock.patch.object(cases, "kernels", reference):
+        patterns = cases.hub_graph()
+    table = torch.empty(tiles.MAX_ITEMS, 4, dtype=torch.int64)
+    return [replace(csr, schedule=Schedule(table, table, 20, 2, 8)) for csr in patterns]
+
+
 def main(jobs):
     records = {}
     for job in jobs:
         target, suite = job.split(":")
         tiles._LANE_FACTOR = TARGETS[target].warp_size // 32
         with tiles.use_table(tiles.changed(hub_limit=6)):
-            compiled = compile_launches(TARGETS[target], SUITES[suite](cases.hub_graph()))
+            compiled = compile_launches(TARGETS[target], SUITES[suite](_graph()))
         records[job] = [describe(*kernel) for kernel in compiled]
     print(json.dumps({"entries": entry_kernels(), "kernels": records}))
 

@@ -4,7 +4,7 @@ import torch
 
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
-from python_tests.support import fresh_buffers_hold_nan
+from python_tests.kernel_support import fresh_buffers_hold_nan
 
 
 def assert_matches_reference(call):

@@ -126,3 +126,15 @@ def test_a_program_sums_parameter_gradients_over_several_tiles(monkeypatch):
     name = "nasc_kernels.backends.triton.attention_by_source.summing_programs"
     monkeypatch.setattr(name, lambda *_: 2)
     assert_matches_reference(cases.attention(cases.hub_graph(13, 300, 60), 2, 3, edge=2))
+
+
+@both_scores
+@pytest.mark.parametrize(
+    ("heads", "channels", "dtype"), [(1, 7, torch.float32), (3, 10, torch.float16)]
+)
+@pytest.mark.usefixtures("always_padded")
+def test_padded_heads(v2, heads, channels, dtype):
+    call = cases.attention(
+        cases.hub_graph(), heads, channels, dtype, v2=v2, edge="full", p=0.3, extras=True
+    )
+    assert_matches_reference(call)

@@ -29,7 +29,7 @@ def compile_offline(pytestconfig):
 
 @pytest.fixture(scope="module")
 def report(compile_offline):
-    return compile_offline(["fp32", "bf16", "edge_options"])
+    return compile_offline(["fp32", "bf16", "edge_options", "preparation"])
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -50,5 +50,7 @@ def test_no_spills_and_wide_loads(report, target, suite):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_other_options_and_widths(compile_offline, target):
-    for kernels in compile_offline(["other_options", "widths"], [target])["kernels"].values():
+    suites = ["other_options", "odd_widths", "widths"]
+    for kernels in compile_offline(suites, [target])["kernels"].values():
         assert kernels and all(kernel["registers"] > 0 for kernel in kernels)
+        assert [kernel for kernel in kernels if kernel["spilled"]] == []

@@ -107,6 +107,28 @@ def test_kernels_wait_their_turn_on_a_side_stream():
     torch.testing.assert_close(results, expected)
 
 
+def test_a_stream_waits_for_a_preparation_that_another_has_only_queued():
+    model = Model().cuda()
+    expected, (x, graph) = step(model, *inputs()), inputs()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)
+        step(model, x, graph)
+    torch.testing.assert_close(step(model, x, graph), expected)
+
+
+def test_a_replay_outlives_later_forms_and_a_capture_leaves_no_empty_one():
+    model, (x, graph) = Model(dropout=0.5).cuda().eval(), inputs()
+    recording, (out, *_) = captured(lambda: step(model, x, graph))
+    expected = step(model, x, graph)[0]
+    step(model.train(), x, graph)  # Dropout needs the edges' ids, so it sorts again.
+    _, unprepared = inputs()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        step(model.eval(), x, unprepared)
+    recording.replay()
+    torch.testing.assert_close((out, step(model, x, unprepared)[0]), (expected, expected))
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_the_second_gpu():
     model = Model()

@@ -3,6 +3,7 @@ import torch
 
 from python_tests.backends.triton import cases
 from python_tests.backends.triton.parity import assert_matches_reference, kernels
+from python_tests.kernel_support import sorted_edges
 
 pytestmark = pytest.mark.usefixtures("few_programs")
 WIDTHS = [1, 47, 100, 716, 2048]
@@ -73,5 +74,12 @@ def test_a_row_past_element_two_to_the_31():
     except RuntimeError:
         pytest.skip("needs 4 GB of address space")
     x[last] = cases.randn(width)
-    csr, _ = cases.patterns([0], [last], 1, last + 1)
+    csr = sorted_edges(kernels, *torch.tensor([[0], [last]], device=x.device), 1, last + 1).csr
     assert torch.equal(kernels.propagate(csr, None, x, x.dtype)[0], x[last])
+
+
+@pytest.mark.parametrize("width", [3, 47, 4099])
+@pytest.mark.parametrize("build", BUILDERS)
+@pytest.mark.usefixtures("always_padded")
+def test_padded_rows(build, width):
+    assert_matches_reference(build(cases.hub_graph(), width))

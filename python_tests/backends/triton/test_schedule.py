@@ -14,12 +14,15 @@ def with_degrees(degrees, device=cases.DEVICE):
     return Csr(rowptr, col, None, 1, sum(degrees))
 
 
+def schedule_for(csr, limit):
+    return schedule.make_schedule(csr, schedule.Cutting(limit, csr.col.numel() // limit))
+
+
 @settings(max_examples=150)
 @given(st.lists(st.integers(0, 20), max_size=150), st.integers(1, 9))
 def test_items_cover_each_entry_once_within_their_bounds(degrees, limit):
     csr = with_degrees(degrees)
-    with tiles.use_table(tiles.changed(hub_limit=limit)):
-        plan = schedule.schedule_for(csr)
+    plan = schedule_for(csr, limit)
     items, hubs = ([item for item in table.tolist() if item[2] >= 0] for table in plan[:2])
     for table, real, bound in (
         (plan.items, items, plan.max_items),
@@ -41,13 +44,13 @@ def test_items_cover_each_entry_once_within_their_bounds(degrees, limit):
     assert whole == sorted((degree for degree in degrees if degree <= limit), reverse=True)
 
 
-def test_it_is_built_without_reading_a_tensor():
-    plan = schedule.schedule_for(with_degrees([3, 1000, 0], "meta"))
-    assert plan.items.is_meta and plan.max_hubs > 0
+def test_the_hub_limit_follows_the_graphs_size():
+    limits = [tiles.hub_limit(edges) for edges in (0, 10_556, 300_000, 10**7, 2**26)]
+    assert limits == [32, 32, 73, 256, 1024]
 
 
 @pytest.mark.parametrize("degrees", [[2**33, 5], [2**23] * 9])
 def test_scratch_memory_is_bounded_on_huge_graphs(degrees):
-    plan = schedule.schedule_for(with_degrees(degrees))
+    plan = schedule_for(with_degrees(degrees), tiles.hub_limit(sum(degrees)))
     assert plan.max_slots <= 2**17
     assert plan.items[:, 1].clamp(min=0).sum() == sum(degrees)

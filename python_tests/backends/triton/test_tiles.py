@@ -6,6 +6,7 @@ import torch
 from nasc_kernels.backends.triton import tiles
 from python_tests.backends.triton import cases
 from python_tests.backends.triton.parity import assert_matches_reference, kernels
+from python_tests.kernel_support import INTERPRETED
 
 CALLS = {
     "propagate": lambda graph: cases.propagate(graph, 300, tail=True),
@@ -14,6 +15,8 @@ CALLS = {
     "epilogue": lambda graph: cases.epilogue(graph[0].num_rows, 128),
     "gate_backward": lambda graph: cases.gate_backward(graph[0].num_rows, 128),
     "gatv2": lambda graph: cases.attention(graph, 4, 32),
+    "odd propagate": lambda graph: cases.propagate(graph, 7, tail=True),
+    "odd gatv2": lambda graph: cases.attention(graph, 1, 47),
     "gat": lambda graph: cases.attention(graph, 8, 8, v2=False),
 }
 
@@ -24,7 +27,7 @@ def test_parity(name):
     assert_matches_reference(CALLS[name](cases.hub_graph(9, 7, 24)))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")
+@pytest.mark.skipif(INTERPRETED, reason="too large for the interpreter")
 @pytest.mark.parametrize("name", CALLS)
 def test_parity_and_same_bits_on_a_graph_that_fills_a_gpu(name):
     call = CALLS[name](cases.hub_graph(40_000, 50_000, 200_000))

@@ -1,0 +1,91 @@
+"""`python -m bench.gpu.parity`: every layer on the GPU against PyG's path in fp64 on the CPU.
+
+It needs no test framework.
+"""
+
+import copy
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import nasc_kernels as nk
+from nasc_kernels.train import NeighborSampler
+
+BOUND = 1e-4  # On the error's norm, relative to the result's.
+LAYERS: dict[str, Callable[[int], torch.nn.Module]] = {
+    "GCNConv": partial(nk.nn.GCNConv, 32),
+    "SAGEConv": partial(nk.nn.SAGEConv, 32),
+    "GATConv": partial(nk.nn.GATConv, 32),
+    "GATv2Conv": partial(nk.nn.GATv2Conv, 32, heads=2),
+    "NASCConv": lambda width: nk.nn.NASCConv(
+        32, None if width == 32 else width, act="tanh", dropout=1e-9
+    ),
+}
+
+
+def graphs(nodes: int, device: str) -> Iterator[tuple[str, int, Tensor | nk.Graph]]:
+    """Each graph's name, its number of sources, and its edges."""
+    edges = torch.randint(nodes, (2, 4 * nodes), device=device)
+    yield "short rows", nodes, edges
+    hubs = torch.cat([edges, edges * (torch.rand(edges.shape, device=device) < 0.7)], dim=1)
+    yield "hubs and loops", nodes, hubs
+    sources, (block,), _ = NeighborSampler(hubs, nodes).sample(torch.arange(nodes // 2), [5])
+    yield "a sampled block", sources.numel(), block
+
+
+def error_of(name: str, width: int, rows: int, edges: Tensor | nk.Graph) -> float:
+    """The largest relative error of the output and the gradients."""
+    conv, x = LAYERS[name](width), torch.randn(rows, 32)
+    weight = torch.rand(edges.num_edges if isinstance(edges, nk.Graph) else edges.size(1)) + 0.5
+
+    def results(
+        conv: torch.nn.Module, edges: Tensor | nk.Graph, dtype: torch.dtype
+    ) -> list[Tensor]:
+        conv, own = conv.to(edges.device, dtype), x.to(edges.device, dtype).requires_grad_()
+        given = [weight.to(own).requires_grad_()] * (name == "NASCConv")
+        pair = (own, own[: edges.num_targets]) if isinstance(edges, nk.Graph) else own
+        if name == "GATv2Conv":
+            out, (_, attention) = conv(pair, edges, return_attention_weights=True)
+            outputs = [out, attention]
+        else:
+            outputs = [conv(pair, edges, *given)]
+        loss = torch.stack([out.sin().sum() for out in outputs]).sum()
+        found = [*outputs, *torch.autograd.grad(loss, [own, *given, *conv.parameters()])]
+        return [t.detach().cpu().double() for t in found]
+
+    stock: Any = copy.deepcopy(conv)
+    stock.register_propagate_forward_pre_hook(lambda *_: None)
+    with nk.record_calls() as calls:
+        found = results(conv, edges, torch.float32)
+    if calls.fallbacks or not calls.fused:
+        raise RuntimeError(f"no kernel ran: {calls.fallbacks}")
+    with nk.use_backend("reference"):
+        exact = results(stock, edges.to("cpu"), torch.float64)
+    errors = [(a - b).norm() / b.norm() for a, b in zip(found, exact, strict=True)]
+    return float(torch.stack(errors).max())
+
+
+def main(nodes: int = 3000, device: str = "cuda", widths: tuple[int, ...] = (32, 7)) -> int:
+    torch.manual_seed(0)
+    faults = 0
+    for graph, rows, edges in graphs(nodes, device):
+        for name, width in [(name, width) for name in LAYERS for width in widths]:
+            if name == "GCNConv" and isinstance(edges, nk.Graph):
+                continue
+            try:
+                error = error_of(name, width, rows, edges)
+            except Exception:  # The other cases still tell something, and GPU time may be short.
+                traceback.print_exc()
+                error = float("nan")
+            faults += not error <= BOUND
+            verdict = "ok" if error <= BOUND else "WRONG"
+            print(f"{verdict:6}{name} to {width} channels, {graph}: error {error:.1e}", flush=True)
+    return int(faults > 0)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

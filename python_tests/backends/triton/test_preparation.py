@@ -1,0 +1,70 @@
+"""The survey, the patterns and their values, against the reference."""
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from nasc_kernels.backends import reference
+from nasc_kernels.backends.interface import Sorting, Weighting
+from python_tests.backends.triton.cases import DEVICE
+from python_tests.backends.triton.parity import kernels
+from python_tests.kernel_support import fresh_buffers_hold_nan
+from python_tests.support import explore, graphs
+
+pytestmark = pytest.mark.usefixtures("small_hubs")
+
+
+@pytest.mark.parametrize("sizes", [None, (40, 40)])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("count", [0, 1, 600])
+def test_the_survey(count, dtype, sizes):
+    edges = torch.randint(40, (count, 2), dtype=dtype).to(DEVICE).T
+    edges[1] = edges[1].sort().values
+    found, expected = kernels.survey(edges, sizes), reference.survey(edges, sizes)
+    assert torch.equal(found.edges, expected.edges) and found[2:5] == expected[2:5]
+    degrees = [ends.bincount(minlength=1) for ends in edges]
+    assert found.longest == tuple(int(degree.max()) for degree in degrees)
+    if count:
+        assert found.cuts == (6, tuple(int((degree // 6).sum()) for degree in degrees))
+
+
+@pytest.mark.parametrize("index", [-(2**63), -1, 2**32 + 1, 2**63 - 1])
+def test_the_survey_reports_a_stray_index_and_touches_nothing_with_it(index):
+    found = kernels.survey(torch.tensor([[0, 1, 2], [1, index, 0]], device=DEVICE), (3, 3))
+    assert (found.lowest if index < 0 else found.highest)[1] == index
+
+
+def test_patterns_values_and_schedules():
+    def check(draw):
+        index, *sizes = draw(graphs("triton"))
+        side, with_ids, sym, mean = (draw(st.booleans()) for _ in range(4))
+        if draw(st.booleans()):
+            index = index[:, index[int(side)].argsort(stable=True)]
+        loops = draw(st.sampled_from([(False, 0), (False, min(sizes)), (True, min(sizes))]))
+        weight = torch.rand(index.size(1) + loops[1], device=DEVICE) if with_ids else None
+        root = torch.rand(sizes[1], device=DEVICE) if draw(st.booleans()) else None
+
+        def build(backend):
+            survey = backend.survey(index.to(DEVICE), tuple(sizes))
+            by_target = Sorting(survey, 1, *sizes[::-1], *loops, with_ids)
+            weighting = Weighting(torch.float32, weight, sym, mean, root, 0.5)
+            if side:
+                return backend.build(by_target, weighting)
+            weighting = weighting._replace(target_rowptr=backend.build(by_target, None).csr.rowptr)
+            return backend.build(Sorting(survey, 0, *sizes, *loops, with_ids), weighting)
+
+        with fresh_buffers_hold_nan():
+            (csr, values), (expected, expected_values) = build(kernels), build(reference)
+        for field in ("rowptr", "col", "ids"):
+            torch.testing.assert_close(getattr(csr, field), getattr(expected, field))
+        torch.testing.assert_close(values, expected_values)
+        items = csr.schedule.items[csr.schedule.items[:, 2] >= 0].tolist()
+        entries = [
+            (row, e) for start, length, row, _ in items for e in range(start, start + length)
+        ]
+        assert sorted(entries) == list(
+            zip(reference.csr.entry_rows(csr).tolist(), range(len(entries)), strict=True)
+        )
+        assert {row for _, _, row, _ in items} == set(range(csr.num_rows))
+
+    explore("triton", check, 240)
