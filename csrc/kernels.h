@@ -148,6 +148,31 @@ struct AttentionBackwardArgs {
   Array sums;
 };
 
+struct Messages {
+  enum { kIdentity, kRelu, kLeakyRelu, kSigmoid, kTanh, kSilu };
+
+  Array src, dst, edge, proj, gate, weight;
+  Index heads, channels;
+  bool gate_of_source;
+  int act;
+  double slope;
+  int extreme;  // 1 for the maximum, -1 for the minimum, 0 for the sum.
+};
+
+struct MessagesArgs {
+  Csr csr;
+  Messages in;
+  Array out, best, ties;
+};
+
+struct MessagesBackwardArgs {
+  Csr csr;
+  Messages in;
+  bool by_source;
+  Array grad, best;
+  Array grad_own, grad_gate, grad_edge, grad_proj, grad_weight;  // `grad_proj` starts as zeros.
+};
+
 // The one list of kernels, which bindings.cpp reads too.
 #define NASC_KERNELS(X, ...)                              \
   X(propagate, PropagateArgs, __VA_ARGS__)                \
@@ -159,6 +184,8 @@ struct AttentionBackwardArgs {
   X(product, ProductArgs, __VA_ARGS__)                    \
   X(layer, LayerArgs, __VA_ARGS__)                        \
   X(layer_backward, LayerBackwardArgs, __VA_ARGS__)       \
+  X(messages, MessagesArgs, __VA_ARGS__)                  \
+  X(messages_backward, MessagesBackwardArgs, __VA_ARGS__) \
   X(attention, AttentionArgs, __VA_ARGS__)                \
   X(attention_backward, AttentionBackwardArgs, __VA_ARGS__)
 

@@ -23,6 +23,10 @@ inline bool suits_16_lanes(const LayerBackwardArgs& a) {
   return a.gate.width % 16 == 0 && a.epilogue.width % 16 == 0;
 }
 
+inline bool suits_16_lanes(const MessagesArgs& a) { return suits_16_lanes(a.in.channels); }
+
+inline bool suits_16_lanes(const MessagesBackwardArgs& a) { return suits_16_lanes(a.in.channels); }
+
 inline bool suits_16_lanes(const AttentionArgs& a) { return suits_16_lanes(a.in.stored_channels); }
 
 inline bool suits_16_lanes(const AttentionBackwardArgs& a) {

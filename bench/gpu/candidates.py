@@ -27,6 +27,10 @@ def _attention(graph: Any, dtype: torch.dtype) -> cases.Call:
     return cases.attention(graph, _HEADS, _CHANNELS // _HEADS, dtype)
 
 
+def _messages(graph: Any, dtype: torch.dtype) -> cases.Call:
+    return cases.messages(graph, _HEADS, _CHANNELS // _HEADS, dtype)
+
+
 def _on_edges(build: Callable[..., cases.Call]) -> Callable[..., cases.Call]:
     return lambda graph, dtype: build(graph, _CHANNELS, dtype)
 
@@ -42,6 +46,8 @@ _WORK = {
     "attention": (_attention, ["attention"]),
     "attention_by_target": (_attention, ["attention_backward"]),
     "attention_by_source": (_attention, ["attention_backward"]),
+    "messages": (_messages, ["messages"]),
+    "messages_backward": (_messages, ["messages_backward"]),
     "merge": (_attention, ["attention", "attention_backward"]),
     "epilogue": (_on_rows(cases.epilogue), ["epilogue", "epilogue_backward"]),
     "gate": (_on_rows(cases.gate_backward), ["gate_backward"]),
@@ -74,7 +80,9 @@ def check(entry: str, sizes: Sizes) -> str | None:
     torch.manual_seed(0)
     with tiles.use_table(tiles.changed(hub_limit=20, only=entry, **sizes)):
         try:
-            assert_matches_reference(_call(entry, cases.hub_graph(edges=90)))
+            assert_matches_reference(
+                _call(entry, cases.hub_graph(edges=90, loops="messages" not in entry))
+            )
         except OutOfResources:
             return None  # Not wrong, and `seconds` finds it endlessly slow.
         except Exception as error:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 MAX_NODES = 2**31 - 1
 MAX_EDGES = 2**40
+ACTIVATIONS = ("identity", "relu", "leaky_relu", "sigmoid", "tanh", "silu")  # As in kernels.h.
 ALL = -1  # The fan-out that takes every neighbour.
 
 
@@ -237,6 +238,51 @@ class AttentionGrads(NamedTuple):
     edge_proj: Tensor | None
 
 
+class MessageGrads(NamedTuple):
+    """Gradients of the `Messages` fields in their shapes and dtypes; None where not asked for."""
+
+    own: Tensor | None  # Of `src` in a pass by source, and of `dst` in one by target.
+    gate: Tensor | None  # Only in the pass by the gate's side.
+    edge: Tensor | None
+    proj: Tensor | None
+    weight: Tensor | None  # An absent weight counts as ones.
+
+
+class Messages(NamedTuple):
+    """The message of edge j -> i, `act(src[j] + dst[i] + e) gate weight`, in H heads of C channels.
+
+    e is the edge's row of `edge @ proj`, or of `edge` itself without `proj`. The pattern has no
+    unused ids, and has `ids` whenever something is read or written by edge.
+    """
+
+    src: Tensor  # features [S, H, C]
+    dst: Tensor | None = None  # [T, H, C], as `src`
+    edge: Tensor | None = None  # features [E, H, C], or with `proj` wide [E, K]
+    proj: Tensor | None = None  # wide [K, C], K <= 16; only for one head.
+    gate: Tensor | None = None  # [S, H, C] or [T, H, C], as `src`
+    weight: Tensor | None = None  # wide [E, H]
+    gate_of_source: bool = False
+    act: str = "identity"
+    slope: float = 0.0
+    extreme: int = 0  # 1 reduces to the maximum, -1 to the minimum, 0 to the sum.
+
+    def empty_grads(
+        self,
+        csr: Csr,
+        needs: Collection[str],
+        empty: Callable[[Sequence[int], Tensor, torch.dtype], Tensor],
+    ) -> MessageGrads:
+        """Room for what a backward pass over `csr` is asked for."""
+        src = self.src
+        by_row = (csr.num_rows, *src.shape[1:]), src.dtype
+        kinds = [by_row, by_row, *(t if t is None else (t.shape, t.dtype) for t in self[2:4])]
+        kinds += [((csr.num_ids, src.size(1)), wide_dtype(src.dtype))]
+        return MessageGrads._make(
+            empty(kind[0], src, kind[1]) if kind and name in needs else None
+            for name, kind in zip(MessageGrads._fields, kinds, strict=True)
+        )
+
+
 class Backend(Hashable, Protocol):
     """A back end is a package with these names.
 
@@ -374,6 +420,26 @@ class Backend(Hashable, Protocol):
         grad_weights: Tensor | None,
     ) -> AttentionGrads:
         """Backward of `attention`, recomputing the weights. Bias and addend are the caller's."""
+
+    def messages(
+        self, csr: Csr, inputs: Messages, out_dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Each row's reduced messages `[rows, H, C]`, which are 0 without entries.
+
+        For an extreme also the same as wide, and how many share its gradient: the entries that
+        have the value, and one more if that is 0, as in `scatter_reduce` on zeros.
+        """
+
+    def messages_backward(
+        self,
+        csr: Csr,
+        by_source: bool,
+        inputs: Messages,
+        grad_out: Tensor,
+        best: Tensor | None,
+        needs: Collection[str],
+    ) -> MessageGrads:
+        """One pass over a direction. With the extreme `best`, only entries that have it count."""
 
     def product_pays(self, left: Tensor, cols: int) -> bool:
         """Whether `product` beats torch's for `left`, a matrix of nodes or its transpose."""

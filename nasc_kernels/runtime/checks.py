@@ -35,6 +35,12 @@ def check_features(
         raise ValueError(f"{name} has {shape[0]} rows; the limit is {MAX_NODES}")
 
 
+def node_axes(x: object) -> tuple[str, ...]:
+    """The axes of features that may have heads."""
+    has_heads = isinstance(x, Tensor) and x.dim() > 2
+    return ("nodes", "heads", "channels") if has_heads else ("nodes", "channels")
+
+
 def check_beside(
     name: str,
     tensor: Tensor | None,

@@ -43,6 +43,8 @@ class OwnLayer(torch.nn.Module):
     def forward(self, x, edge_index):
         weight = x[edge_index[0], 0].sigmoid()
         h, skip = nk.ops.nasc_propagate(x, edge_index, self.gate, edge_weight=weight)
+        h = nk.ops.edge_aggregate(h, x, edge_index, act="tanh", gate_src=skip)
+        h = nk.ops.aggregate(h, edge_index, edge_weight=nk.ops.edge_dot(x, h, edge_index).sigmoid())
         h = nk.ops.spmm(h, edge_index, norm="mean").view(-1, 2, 3)
         h = nk.ops.gatv2_aggregate(h, skip.view(-1, 2, 3), self.gate.view(4, 3)[:2], edge_index)
         return nk.ops.gat_aggregate(h, x[:, :2], x[:, 2:4], edge_index, self_loops=False).flatten(1)

@@ -19,6 +19,24 @@ VALID = {
     nk.ops.nasc_propagate: {"x": X, "alpha": torch.rand(1, 8)} | SHARED,
     nk.ops.gatv2_aggregate: {"x_src": HEADS, "x_dst": HEADS, "att": torch.rand(2, 3)} | ATTENTION,
     nk.ops.gat_aggregate: {"x_src": HEADS, "score_src": SCORES, "score_dst": SCORES} | ATTENTION,
+    nk.ops.aggregate: {
+        "x": HEADS,
+        "edge_index": INDEX,
+        "edge_weight": torch.rand(INDEX.size(1), 2),
+        "reduce": "max",
+        "num_targets": 12,
+    },
+    nk.ops.edge_dot: {"x_src": HEADS, "x_dst": HEADS, "edge_index": INDEX},
+    nk.ops.edge_aggregate: {
+        "x_src": X,
+        "x_dst": X,
+        "edge_index": INDEX,
+        "gate_dst": X,
+        "act": "tanh",
+        "reduce": "min",
+        "negative_slope": 0.1,
+    }
+    | {"edge_attr": torch.rand(INDEX.size(1), 2), "edge_proj": torch.rand(2, 4)},
     nk.Graph.from_edge_index: {"edge_index": INDEX, "num_nodes": 12},
     nk.Graph.from_csr: {
         "rowptr": torch.tensor([0, 2, 3]),

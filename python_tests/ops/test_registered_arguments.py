@@ -45,7 +45,7 @@ def spoiled(draw, value, others):
     if isinstance(value, float):
         return pick(0.0, -1.0, 1.0, 2.0, 0.25)
     if isinstance(value, str):
-        return pick("keep", "add", "replace", "complete", "interface")
+        return pick("keep", "add", "replace", "complete", "interface", "sum", "min", "silu")
     if isinstance(value, torch.dtype):
         return pick(*DTYPES)
     if value is None:

@@ -41,6 +41,20 @@ CALLS = {
         addend=leaf(12, 2, 3),
         with_weights=True,
     ),
+    "messages": lambda: nk.ops.aggregate(
+        leaf(12, 2, 3), INDEX, reduce="max", edge_weight=leaf(EDGES, 2)
+    ),
+    "messages projected": lambda: nk.ops.edge_aggregate(
+        leaf(12, 5),
+        leaf(12, 5),
+        INDEX,
+        edge_attr=leaf(EDGES, 2),
+        edge_proj=leaf(2, 5),
+        gate_src=leaf(12, 5),
+        act="tanh",
+        reduce="mean",
+    ),
+    "edge_dot": lambda: nk.ops.edge_dot(leaf(12, 2, 3), leaf(12, 2, 3), INDEX),
     "attention gat": lambda: nk.ops.gat_aggregate(leaf(12, 2, 3), leaf(12, 2), leaf(12, 2), INDEX),
 }
 

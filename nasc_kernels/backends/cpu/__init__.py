@@ -5,6 +5,7 @@ from nasc_kernels.backends.cpu.csr import build, same_contents, survey
 from nasc_kernels.backends.cpu.epilogue import epilogue, epilogue_backward, gate_backward
 from nasc_kernels.backends.cpu.extension import INSTRUCTION_SET, THREADED
 from nasc_kernels.backends.cpu.layer import layer, layer_backward, layer_pays
+from nasc_kernels.backends.cpu.messages import messages, messages_backward
 from nasc_kernels.backends.cpu.product import product, product_pays
 from nasc_kernels.backends.cpu.propagate import edge_dot, propagate, propagate_mix
 from nasc_kernels.backends.reference.sample import sample
@@ -30,6 +31,8 @@ __all__ = [
     "layer",
     "layer_backward",
     "layer_pays",
+    "messages",
+    "messages_backward",
     "product",
     "product_pays",
     "propagate",

@@ -13,6 +13,7 @@ from nasc_kernels.backends.no_shortcuts import (
 from nasc_kernels.backends.reference.attention import attention, attention_backward
 from nasc_kernels.backends.reference.csr import build, same_contents, survey
 from nasc_kernels.backends.reference.epilogue import epilogue, epilogue_backward, gate_backward
+from nasc_kernels.backends.reference.messages import messages, messages_backward
 from nasc_kernels.backends.reference.propagate import edge_dot, propagate, propagate_mix
 from nasc_kernels.backends.reference.sample import sample
 
@@ -35,6 +36,8 @@ __all__ = [
     "layer",
     "layer_backward",
     "layer_pays",
+    "messages",
+    "messages_backward",
     "product",
     "product_pays",
     "propagate",

@@ -16,6 +16,8 @@ from nasc_kernels.backends.triton.csr import build
 from nasc_kernels.backends.triton.edge_dot import edge_dot
 from nasc_kernels.backends.triton.epilogue import epilogue, epilogue_backward
 from nasc_kernels.backends.triton.gate import gate_backward
+from nasc_kernels.backends.triton.messages import messages
+from nasc_kernels.backends.triton.messages_backward import messages_backward
 from nasc_kernels.backends.triton.propagate import propagate, propagate_mix
 from nasc_kernels.backends.triton.sample import sample
 from nasc_kernels.backends.triton.survey import survey
@@ -39,6 +41,8 @@ __all__ = [
     "layer",
     "layer_backward",
     "layer_pays",
+    "messages",
+    "messages_backward",
     "product",
     "product_pays",
     "propagate",

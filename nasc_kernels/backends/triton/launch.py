@@ -48,7 +48,7 @@ def _launch(
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
             return _launch(kernel, grid, first, args, flags, warps)
-    kernel[grid](first, *args, num_warps=warps, enable_fp_fusion=True, **flags)
+    kernel[grid](first, *args, num_warps=warps, **flags)
 
 
 def schedule_of(csr: Csr) -> Schedule:

@@ -42,6 +42,7 @@ class Tile(NamedTuple):
     warps: int
     stored: int  # The channels of a head in the rows that edges gather; see `padding.py`.
     has_options: bool = False  # Whether the kernel does more than its plainest form.
+    is_exact: bool = False  # Whether products and sums must be rounded as they are written.
 
 
 def hub_limit(num_edges: int) -> int:
@@ -57,7 +58,8 @@ def hub_limit(num_edges: int) -> int:
 def compiler_options(tile: Tile) -> dict[str, int]:
     """Left alone, NVIDIA's assembler spills a few bytes of irregular tiles to gain occupancy."""
     is_regular = tile.channels % 8 == 0 and tile.edges > 1 and not tile.has_options
-    return {} if is_regular or _LANE_FACTOR != 1 else {"maxnreg": 255}
+    room = {} if is_regular or _LANE_FACTOR != 1 else {"maxnreg": 255}
+    return room | {"enable_fp_fusion": not tile.is_exact}
 
 
 def ceil_div(count: int, size: int) -> int:

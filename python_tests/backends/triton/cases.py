@@ -6,7 +6,7 @@ import torch
 
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
-from nasc_kernels.backends.interface import Attention, Dropout, Mix
+from nasc_kernels.backends.interface import Attention, Dropout, Messages, Mix
 from python_tests.kernel_support import TRITON_DEVICE, sorted_edges
 
 DEVICE = TRITON_DEVICE
@@ -43,12 +43,12 @@ def patterns(row, col, rows, cols, loops=0):
     return [sorted_edges(kernels, *s, loops > 0, loops).csr for s in sides]
 
 
-def hub_graph(rows=13, cols=17, edges=50):
+def hub_graph(rows=13, cols=17, edges=50, loops=True):
     """A hub and an isolated last node on each side, duplicates, and removed and added loops."""
     row, col = torch.randint(rows - 1, (edges,)), torch.randint(cols - 1, (edges,))
     row[: edges // 3], col[-edges // 3 :] = 2, 3
     row[0] = col[0] = 1
-    return patterns(row, col, rows, cols, loops=min(rows, cols) // 2)
+    return patterns(row, col, rows, cols, loops=loops * min(rows, cols) // 2)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -114,6 +114,44 @@ def gate_backward(rows, width, dtype=torch.float32, skip="node", with_grad_h=Tru
     gate = randn(2 * width) if skip == "node" else None
     args = (grad_skip, grad_h if with_grad_h else None, mix(skip, rows, width, dtype), gate)
     return Call(lambda backend, *args: backend.gate_backward(*args), args)
+
+
+def _messages_and_backward(backend, graph, inputs, grad_out):
+    out, best, ties = backend.messages(graph[0], inputs, grad_out.dtype)
+    by_edge = [name for name in ("edge", "proj", "weight") if getattr(inputs, name) is not None]
+    needs = {True: ["own", *by_edge], False: ["own"] * (inputs.dst is not None)}
+    needs[inputs.gate_of_source] += ["gate"] * (inputs.gate is not None)
+    passes = [
+        backend.messages_backward(graph[side], side, inputs, grad_out, best, names)
+        for side, names in needs.items()
+        if names
+    ]
+    return out, ties, *(grad for grads in passes for grad in grads)
+
+
+def messages(
+    graph, heads, channels, dtype=torch.float32, extreme=0, act="identity", gate=None, edge=None
+):
+    """An activation brings a `dst`. `gate` is "src" or "dst", and `edge` "full" or a rank."""
+    csr = graph[0]
+    src, dst, grad_out = (
+        randn(n, heads, channels, dtype=dtype) for n in (csr.num_cols, csr.num_rows, csr.num_rows)
+    )
+    edges = (None, None)
+    if edge == "full":
+        edges = (randn(csr.num_ids, heads, channels, dtype=dtype), None)
+    elif edge:
+        edges = (randn(csr.num_ids, edge), randn(edge, channels))
+    gate_rows = gate and randn(*(src if gate == "src" else dst).shape, dtype=dtype)
+    operands = (
+        src,
+        None if act == "identity" else dst,
+        *edges,
+        gate_rows,
+        randn(csr.num_ids, heads),
+    )
+    inputs = Messages(*operands, gate == "src", act, 0.1, extreme)
+    return Call(_messages_and_backward, (graph, inputs, grad_out))
 
 
 def _attention_and_backward(backend, graph, inputs, bias, addend, grad_out, grad_weights):

@@ -51,6 +51,11 @@ def bf16(graph):
     return benchmark_shapes(graph, torch.bfloat16)
 
 
+def message_forms(graph):
+    yield cases.messages(graph, 4, 32)
+    yield cases.messages(graph, 1, 47, torch.bfloat16, 1, "tanh", "dst", 3)
+
+
 def edge_options(graph):
     yield cases.attention(graph, 2, 4, torch.float16, edge=2, p=0.5, extras=True)
 
@@ -114,7 +119,16 @@ def widths(graph):
 
 SUITES = {
     suite.__name__: suite
-    for suite in (fp32, bf16, edge_options, preparation, other_options, odd_widths, widths)
+    for suite in (
+        fp32,
+        bf16,
+        message_forms,
+        edge_options,
+        preparation,
+        other_options,
+        odd_widths,
+        widths,
+    )
 }
 
 

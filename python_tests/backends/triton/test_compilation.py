@@ -29,7 +29,7 @@ def compile_offline(pytestconfig):
 
 @pytest.fixture(scope="module")
 def report(compile_offline):
-    return compile_offline(["fp32", "bf16", "edge_options", "preparation"])
+    return compile_offline(["fp32", "bf16", "edge_options", "message_forms", "preparation"])
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -29,6 +29,8 @@ def test_every_kernel_runs_right_and_none_spills(launches):
     graph = cora_like()
     for call in [*offline.fp32(graph), *offline.edge_options(graph), cases.propagate(graph, 7)]:
         assert_matches_reference(call)
+    for call in offline.message_forms(cases.hub_graph(edges=150, loops=False)):
+        assert_matches_reference(call)
     loops = torch.zeros(2, 3, dtype=torch.long)
     with nk.use_backend("triton"):
         (block,) = NeighborSampler(loops, 1).sample(loops[0, :1], [2]).graphs

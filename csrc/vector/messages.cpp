@@ -1,0 +1,369 @@
+// m = act(src[j] + dst[i] + edge) gate weight, reduced over each target's edges, and its backward.
+// A thread owns whole rows, or pieces of a hub. Backward is one pass over either direction, and
+// recomputes m to the bit, so that a maximum's edges are those whose m equals it.
+#include "sweep.h"
+
+namespace nasc::NASC_ISA {
+namespace {
+
+constexpr int kGroup = 4;  // Edges that share a load and a store of a row's state.
+constexpr Index kAhead = 8;
+
+// With `Plain` the message is only `src[j] weight`.
+template <class T, bool Plain>
+class Message {
+ protected:
+  static constexpr int W = kLanes<T>;
+  using V = Vec<T>;
+
+  struct Operands {
+    const T *src, *dst, *gate, *edge, *weight;
+  };
+
+  Message(const Messages& in, const Csr& csr, bool by_source)
+      : in_(in),
+        csr_(csr),
+        last_(csr.rowptr[csr.rows] - 1),
+        by_source_(by_source),
+        own_gate_(by_source == in.gate_of_source),
+        sign_(in.extreme),
+        layout_(in.heads, in.channels),
+        src_(in.src, layout_, kGroup),
+        dst_(in.dst, layout_),
+        gate_(in.gate, layout_),
+        edge_(in.proj.data ? Array{} : in.edge, layout_),
+        proj_(in.proj, layout_) {}
+
+  NASC_INLINE Operands of_row(Index row) const {
+    Operands o{};
+    if (by_source_) o.src = src_.read(row);
+    if (!Plain && !by_source_ && dst_) o.dst = dst_.read(row);
+    if (!Plain && own_gate_ && gate_) o.gate = gate_.read(row);
+    return o;
+  }
+
+  NASC_INLINE Operands of_entry(Operands o, Index e, int slot) const {
+    const Index ahead = smaller(e + kAhead, last_), other = csr_.col[e], next = csr_.col[ahead];
+    if (!by_source_) src_.prefetch(next), o.src = src_.read(other, slot);
+    if (in_.weight.data) {
+      const T* weights = static_cast<const T*>(in_.weight.data);
+      __builtin_prefetch(weights + csr_.ids[ahead] * in_.heads);
+      o.weight = weights + csr_.ids[e] * in_.heads;
+    }
+    if constexpr (!Plain) {
+      if (by_source_ && dst_) dst_.prefetch(next), o.dst = dst_.read(other);
+      if (!own_gate_ && gate_) gate_.prefetch(next), o.gate = gate_.read(other);
+      if (edge_) edge_.prefetch(csr_.ids[ahead]), o.edge = edge_.read(csr_.ids[e]);
+      if (proj_.data) {
+        const T* features = static_cast<const T*>(in_.edge.data);
+        __builtin_prefetch(features + csr_.ids[ahead] * proj_.count);
+        o.edge = features + csr_.ids[e] * proj_.count;
+      }
+    }
+    return o;
+  }
+
+  // Calls `use(Count<N>, e)` on groups of entries that cover the range in order.
+  template <class Use>
+  static NASC_INLINE void in_groups(Index e, Index end, Use use) {
+    if constexpr (Plain) {
+      for (; e + kGroup <= end; e += kGroup) use(Count<kGroup>{}, e);
+    }
+    for (; e < end; ++e) use(Count<1>{}, e);
+  }
+
+  // The activation at channel `c`, and its derivative.
+  NASC_INLINE V activated(const Operands& o, Index c, V& slope) const {
+    V z = load(o.src + c);
+    slope = splat<T>(1);
+    if constexpr (Plain) return z;
+    if (o.dst) z += load(o.dst + c);
+    if (edge_) z += load(o.edge + c);
+    for (Index k = 0; k < proj_.count; ++k) {
+      z = fma(splat(o.edge[k]), load(proj_.data + k * layout_.size + c), z);
+    }
+    V up, down;
+    switch (in_.act) {
+      case Messages::kRelu:
+        slope = where(~(z <= 0), slope);
+        return where(~(z <= 0), z);
+      case Messages::kLeakyRelu:
+        slope = z > 0 ? slope : splat<T>(in_.slope);
+        return z * slope;
+      case Messages::kSigmoid:
+        sigmoids(z, up, down);
+        slope = up * down;
+        return up;
+      case Messages::kSilu:
+        sigmoids(z, up, down);
+        slope = up * (1 + z * down);
+        return z * up;
+      case Messages::kTanh: {
+        sigmoids(z + z, up, down);
+        slope = 4 * up * down;
+        const V s = z * z;  // Near 0 the difference would cancel.
+        const V series = z * (1 - s * (T(1) / 3 - s * (T(2) / 15 - s * (T(17) / 315))));
+        return s < T(sizeof(T) == 4 ? 0.04 : 1e-4) ? series : up - down;
+      }
+      default:
+        return z;
+    }
+  }
+
+  static NASC_INLINE V gated(const Operands& o, Index c, V value) {
+    return !Plain && o.gate ? value * load(o.gate + c) : value;
+  }
+
+  static NASC_INLINE V weight_of(const Operands& o, Index head) {
+    return splat<T>(o.weight ? o.weight[head] : 1);
+  }
+
+  const Messages in_;
+  const Csr csr_;
+  const Index last_;
+  const bool by_source_, own_gate_;
+  const T sign_;  // A minimum is the maximum of -m.
+  const Layout<T> layout_;
+  const Rows<T> src_, dst_, gate_, edge_;
+  const Table<T> proj_;
+};
+
+// The state is the sum, or the maximum and then how many edges have it.
+template <class T, bool Plain, bool Extreme>
+class Forward : Message<T, Plain> {
+  using Base = Message<T, Plain>;
+  using Base::layout_, Base::W;
+  using V = Vec<T>;
+
+ public:
+  explicit Forward(const MessagesArgs& a)
+      : Base(a.in, a.csr, false),
+        out_(a.out, layout_),
+        best_(a.best, layout_),
+        ties_(a.ties, layout_) {}
+
+  static Index state_size(const MessagesArgs& a) {
+    return (1 + Extreme) * Layout<T>(a.in.heads, a.in.channels).size;
+  }
+
+  NASC_INLINE T* place(Index row, T* state) const { return Extreme ? state : out_.draft(row); }
+
+  void gather(Index row, Index begin, Index end, T* state) const {
+    const Layout<T> l = layout_;
+    for (Index c = 0; c < l.size; c += W) {
+      store(state + c, splat<T>(Extreme ? -__builtin_inf() : 0));
+      if (Extreme) store(state + l.size + c, V{});
+    }
+    const auto own = this->of_row(row);
+    Base::in_groups(begin, end, [&](auto count, Index e) NASC_LAMBDA {
+      constexpr int N = decltype(count)::value;
+      typename Base::Operands o[N];
+      NASC_UNROLL
+      for (int k = 0; k < N; ++k) o[k] = this->of_entry(own, e + k, k);
+      for (Index h = 0; h < l.heads; ++h) {
+        V weight[N], slope;
+        NASC_UNROLL
+        for (int k = 0; k < N; ++k)
+          weight[k] = Base::weight_of(o[k], h) * (Extreme ? this->sign_ : 1);
+        for (Index c = h * l.head; c < (h + 1) * l.head; c += W) {
+          V total = load(state + c), ties = Extreme ? load(state + l.size + c) : V{};
+          NASC_UNROLL
+          for (int k = 0; k < N; ++k) {
+            const V value = Base::gated(o[k], c, this->activated(o[k], c, slope));
+            if constexpr (Extreme) {
+              contend(total, ties, value * weight[k], splat<T>(1));
+            } else {
+              total = fma(value, weight[k], total);
+            }
+          }
+          store(state + c, total);
+          if (Extreme) store(state + l.size + c, ties);
+        }
+      }
+    });
+  }
+
+  void merge(T* state, const T* other) const {
+    const Index size = layout_.size;
+    if (!Extreme) return add_to(state, other, size);
+    for (Index c = 0; c < size; c += W) {
+      V best = load(state + c), ties = load(state + size + c);
+      contend(best, ties, load(other + c), load(other + size + c));
+      store(state + c, best), store(state + size + c, ties);
+    }
+  }
+
+  NASC_INLINE void finish(Index row, const T* state, T*) const {
+    if constexpr (Extreme) {
+      T *out = out_.draft(row), *best = best_.draft(row), *ties = ties_.draft(row);
+      for (Index c = 0; c < layout_.size; c += W) {
+        const V count = load(state + layout_.size + c);
+        const V value = where(count > 0, load(state + c) * this->sign_);
+        store(out + c, value), store(best + c, value);
+        store(ties + c, add_where(value == 0, splat<T>(1), count));
+      }
+      best_.commit(row), ties_.commit(row);
+    }
+    out_.commit(row);
+  }
+
+ private:
+  // NaN wins, and stays.
+  static NASC_INLINE void contend(V& best, V& ties, V value, V count) {
+    const auto wins = (value > best) | (value != value);
+    ties = wins ? count : add_where(value == best, count, ties);
+    best = wins ? value : best;
+  }
+
+  const Rows<T> out_, best_, ties_;
+};
+
+// The state is a row each for the gradients of the row's own features, its gate and `proj`.
+template <class T, bool Plain, bool Extreme>
+class Backward : Message<T, Plain> {
+  using Base = Message<T, Plain>;
+  using Base::layout_, Base::W, Base::csr_, Base::by_source_, Base::proj_, Base::last_;
+  using V = Vec<T>;
+
+ public:
+  explicit Backward(const MessagesBackwardArgs& a)
+      : Base(a.in, a.csr, a.by_source),
+        grad_(a.grad, layout_, kGroup),
+        best_(a.best, layout_, kGroup),
+        to_own_(a.grad_own, layout_),
+        to_gate_(a.grad_gate, layout_),
+        to_edge_(proj_.data ? Array{} : a.grad_edge, layout_),
+        to_features_(static_cast<T*>(proj_.data ? a.grad_edge.data : nullptr)),
+        to_weight_(static_cast<T*>(a.grad_weight.data)),
+        size_(state_size(a)),
+        dz_(layout_.size) {}
+
+  static Index state_size(const MessagesBackwardArgs& a) {
+    const Index rows = Plain ? 1 : 2 + a.grad_proj.size / (a.in.heads * a.in.channels);
+    return rows * Layout<T>(a.in.heads, a.in.channels).size;
+  }
+
+  static T* place(Index, T* state) { return state; }
+
+  void gather(Index row, Index begin, Index end, T* state) const {
+    const Layout<T> l = layout_;
+    clear(state, size_);
+    if (begin == end) return;
+    const auto own = this->of_row(row);
+    const T* own_grad = by_source_ ? nullptr : grad_.read(row);
+    const T* own_best = by_source_ || !Extreme ? nullptr : best_.read(row);
+    Base::in_groups(begin, end, [&](auto count, Index e) NASC_LAMBDA {
+      constexpr int N = decltype(count)::value;
+      typename Base::Operands o[N];
+      const T *grad[N], *best[N];
+      NASC_UNROLL
+      for (int k = 0; k < N; ++k) {
+        const Index ahead = smaller(e + k + kAhead, last_);
+        o[k] = this->of_entry(own, e + k, k), grad[k] = own_grad, best[k] = own_best;
+        if (to_weight_) __builtin_prefetch(to_weight_ + csr_.ids[ahead] * l.heads, 1);
+        if (!Plain && to_edge_) to_edge_.prefetch(csr_.ids[ahead]);
+        if (!by_source_) continue;
+        grad_.prefetch(csr_.col[ahead]), grad[k] = grad_.read(csr_.col[e + k], k);
+        if (Extreme) best_.prefetch(csr_.col[ahead]), best[k] = best_.read(csr_.col[e + k], k);
+      }
+      T* dz = !Plain && to_edge_ ? to_edge_.draft(csr_.ids[e]) : dz_.get();
+      for (Index h = 0; h < l.heads; ++h) {
+        V weight[N], dots[N] = {}, slope;
+        NASC_UNROLL
+        for (int k = 0; k < N; ++k) weight[k] = Base::weight_of(o[k], h);
+        for (Index c = h * l.head; c < (h + 1) * l.head; c += W) {
+          V total = load(state + c);
+          NASC_UNROLL
+          for (int k = 0; k < N; ++k) {
+            const V act = this->activated(o[k], c, slope), value = Base::gated(o[k], c, act);
+            V g = load(grad[k] + c);
+            if (Extreme) g = where(value * weight[k] == load(best[k] + c), g);
+            dots[k] = fma(g, value, dots[k]);
+            if constexpr (Plain) {
+              total = fma(g, weight[k], total);
+            } else {
+              g *= weight[k];
+              if (to_gate_) store(state + l.size + c, fma(g, act, load(state + l.size + c)));
+              g = Base::gated(o[k], c, g) * slope;
+              store(dz + c, g), total += g;
+            }
+          }
+          store(state + c, total);
+        }
+        if (!to_weight_) continue;
+        const V sums = sum_each<smaller_of(N, W)>(dots);
+        NASC_UNROLL
+        for (int k = 0; k < N; ++k) {
+          to_weight_[csr_.ids[e + k] * l.heads + h] = k < W ? sums[k % W] : lane_sum(dots[k])[0];
+        }
+      }
+      if (!Plain && to_edge_) to_edge_.commit(csr_.ids[e]);
+      if (!Plain && proj_.data) project_back(csr_.ids[e], o[0].edge, dz, state + 2 * l.size);
+    });
+  }
+
+  void merge(T* state, const T* other) const { add_to(state, other, size_); }
+
+  NASC_INLINE void finish(Index row, const T* state, T* sums) const {
+    const Index size = layout_.size;
+    const auto write = [&](const Rows<T>& to, const T* from) NASC_LAMBDA {
+      if (!to) return;
+      __builtin_memcpy(to.draft(row), from, size * sizeof(T));
+      to.commit(row);
+    };
+    write(to_own_, state);
+    if constexpr (!Plain) {
+      write(to_gate_, state + size);
+      add_to(sums, state + 2 * size, size_ - 2 * size);
+    }
+  }
+
+ private:
+  static constexpr int smaller_of(int a, int b) { return a < b ? a : b; }
+
+  NASC_INLINE void project_back(Index id, const T* features, const T* dz, T* to_proj) const {
+    const Index size = layout_.size;
+    for (Index k = 0; size_ > 2 * size && k < proj_.count; ++k, to_proj += size) {
+      const V feature = splat(features[k]);
+      for (Index c = 0; c < size; c += W)
+        store(to_proj + c, fma(feature, load(dz + c), load(to_proj + c)));
+    }
+    for (Index k = 0; to_features_ && k < proj_.count; ++k) {
+      V sum{};
+      for (Index c = 0; c < size; c += W)
+        sum = fma(load(dz + c), load(proj_.data + k * size + c), sum);
+      to_features_[id * proj_.count + k] = lane_sum(sum)[0];
+    }
+  }
+
+  const Rows<T> grad_, best_, to_own_, to_gate_, to_edge_;
+  T *const to_features_, *const to_weight_;
+  const Index size_;
+  const Scratch<T> dz_;
+};
+
+template <template <class, bool, bool> class Kernel, class Args>
+void dispatch(const Args& a, int threads, Array total = {}) {
+  const Messages& in = a.in;
+  const bool is_plain = !in.dst.data && !in.edge.data && !in.gate.data && !in.act;
+  with_wide(in.src, [&](auto zero) {
+    using T = decltype(zero);
+    const Layout<T> layout(in.heads, in.channels);
+    if (is_plain && in.extreme)
+      return sweep_sparse<T, Kernel<T, true, true>>(a, a.csr, layout, threads);
+    if (is_plain) return sweep_sparse<T, Kernel<T, true, false>>(a, a.csr, layout, threads);
+    if (in.extreme)
+      return sweep_sparse<T, Kernel<T, false, true>>(a, a.csr, layout, threads, total);
+    sweep_sparse<T, Kernel<T, false, false>>(a, a.csr, layout, threads, total);
+  });
+}
+
+}  // namespace
+
+void messages(const MessagesArgs& a, int threads) { dispatch<Forward>(a, threads); }
+
+void messages_backward(const MessagesBackwardArgs& a, int threads) {
+  dispatch<Backward>(a, threads, a.grad_proj);
+}
+
+}  // namespace nasc::NASC_ISA

@@ -1,0 +1,43 @@
+"""Calls into csrc/vector/messages.cpp."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from nasc_kernels.backends.cpu.extension import launch
+from nasc_kernels.backends.interface import ACTIVATIONS, Csr, MessageGrads, Messages, wide_dtype
+from nasc_kernels.backends.memory import empty
+
+
+def messages(
+    csr: Csr, inputs: Messages, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    src, best, ties = inputs.src, None, None
+    out = empty((csr.num_rows, *src.shape[1:]), src, out_dtype)
+    if inputs.extreme:
+        best, ties = (empty(out.shape, src, wide_dtype(src.dtype)) for _ in range(2))
+    launch("messages", csr, _fields(inputs), out, best, ties)
+    return out, best, ties
+
+
+def messages_backward(
+    csr: Csr,
+    by_source: bool,
+    inputs: Messages,
+    grad_out: Tensor,
+    best: Tensor | None,
+    needs: Collection[str],
+) -> MessageGrads:
+    grads = inputs.empty_grads(csr, needs, empty)
+    if grads.proj is not None:
+        grads.proj.zero_()
+    launch("messages_backward", csr, _fields(inputs), by_source, grad_out, best, *grads)
+    return grads
+
+
+def _fields(inputs: Messages) -> tuple[object, ...]:
+    options = inputs.gate_of_source, ACTIVATIONS.index(inputs.act), inputs.slope, inputs.extreme
+    return *inputs[:6], *inputs.src.shape[1:], *options

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from python_tests.backends.triton import cases
+from python_tests.backends.triton.parity import assert_matches_reference
+
+pytestmark = pytest.mark.usefixtures("few_programs")
+
+
+@pytest.mark.parametrize("extreme", [0, 1, -1])
+@pytest.mark.parametrize(
+    ("heads", "channels", "act", "gate", "edge"),
+    [
+        (3, 5, "identity", None, None),
+        (8, 8, "relu", "src", "full"),
+        (1, 47, "leaky_relu", "dst", 3),
+        (1, 1, "sigmoid", "src", 16),
+        (2, 716, "tanh", None, "full"),
+        (1, 8, "silu", "dst", None),
+    ],
+)
+def test_forms(heads, channels, act, gate, edge, extreme):
+    graph = cases.hub_graph(loops=False)
+    assert_matches_reference(
+        cases.messages(graph, heads, channels, torch.float32, extreme, act, gate, edge)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(dtype):
+    assert_matches_reference(
+        cases.messages(cases.hub_graph(loops=False), 2, 8, dtype, 1, "relu", "src", "full")
+    )
+
+
+@pytest.mark.parametrize(("rows", "cols"), [(0, 0), (0, 3), (3, 0), (3, 3)])
+def test_no_edges(rows, cols):
+    assert_matches_reference(
+        cases.messages(cases.patterns([], [], rows, cols), 1, 5, torch.float32, 1, "relu", "dst", 2)
+    )
