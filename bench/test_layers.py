@@ -10,7 +10,8 @@ from typing import Any
 import pytest
 import torch
 
-from nasc_kernels.bench.cases.cases import LAYERS, Shape, make_case
+from nasc_kernels.bench.cases.case import Shape
+from nasc_kernels.bench.cases.cases import LAYERS, make_case
 from nasc_kernels.bench.cases.graphs import Workload, molecules
 from nasc_kernels.bench.cases.sources import find_graph
 from nasc_kernels.bench.commands.layers import enter

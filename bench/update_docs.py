@@ -8,7 +8,8 @@ import os
 import re
 from pathlib import Path
 
-from nasc_kernels.bench.cases.cases import FUSED, PYG, RESIDUAL
+from nasc_kernels.bench.cases.case import FUSED, PYG
+from nasc_kernels.bench.cases.cases import RESIDUAL
 from nasc_kernels.bench.commands import results
 from nasc_kernels.bench.commands.layer_tables import best_unfused, tables
 from nasc_kernels.bench.harness import report

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from hypothesis.internal.conjecture import providers
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -20,6 +21,9 @@ settings.register_profile(
     phases=[Phase.generate],
 )
 settings.load_profile("seeded")
+# Hypothesis mixes in literals from whichever modules are loaded, so examples would vary by worker.
+if hasattr(providers, "_get_local_constants"):
+    providers._get_local_constants = providers.Constants
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,7 @@ class Mixed(torch.nn.Module):
         super().__init__()
         self.attention = pyg.GATv2Conv(-1, 16, 2, dropout=0.5)
         self.norm = torch.nn.BatchNorm1d(32)
-        self.pooling = pyg.SAGEConv(32, 32, aggr="max")
+        self.pooling = pyg.SAGEConv(32, 32, aggr="median")
         self.nasc = nk.nn.NASCConv(32, dropout=0.5)
         self.other = pyg.GraphConv(32, 4)
 
@@ -36,15 +36,13 @@ def test_report_of_a_mixed_model_which_is_left_as_it_was():
     state, generator = copy.deepcopy(model.norm.state_dict()), torch.get_rng_state()
     report = nk.compare(model, data, scale=2.0)
     assert report.output_difference < 1e-4 and 0 < report.gradient_difference < 1e-5
-    assert report.fused == 2 and report.fallbacks == {
-        "pooling": "SAGEConv: aggr is max",
-        "other": "GraphConv has no fused twin",
-    }
+    assert report.fused == 3 and list(report.fallbacks) == ["pooling"]
+    assert report.layers == {"attention": 1, "pooling": 0, "nasc": 1, "other": 1}
     assert (
         report.fused_bytes < report.stock_bytes
         and min(report.stock_seconds, report.fused_seconds) > 0
     )
-    assert "not fused: pooling: SAGEConv: aggr is max" in str(report)
+    assert "not fused: pooling: SAGEConv: no rule for" in str(report)
 
     assert type(model.attention) is pyg.GATv2Conv and model.training
     assert torch.nn.parameter.is_lazy(model.attention.lin_l.weight)

@@ -58,7 +58,8 @@ def state_dict_keys():
 def flags(capsys):
     commands = [("nasc-train", train_cli, [])]
     commands += [
-        ("nasc-bench", bench_cli, [w]) for w in ("layers", "models", "overhead", "scaling", "steps")
+        ("nasc-bench", bench_cli, [w])
+        for w in ("layers", "models", "overhead", "scaling", "steps", "coverage")
     ]
     for name, cli, words in commands:
         with pytest.raises(SystemExit):

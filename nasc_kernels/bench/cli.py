@@ -15,7 +15,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from nasc_kernels.bench.cases.cases import BASELINES, LAYERS
+from nasc_kernels.bench.cases import zoo
+from nasc_kernels.bench.cases.case import BASELINES
+from nasc_kernels.bench.cases.cases import LAYERS
 from nasc_kernels.bench.cases.graphs import STAND_INS
 from nasc_kernels.bench.commands import plot, results, scaling, steps
 from nasc_kernels.bench.harness import process, report
@@ -157,6 +159,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
         "steps", "a model on new graphs, on mini-batches, and under autocast and compilers"
     )
     add("--ways", nargs="+", choices=steps.WAYS, help="default: all")
+    add = command("coverage", "what `fuse` does for each of PyG's conv layers")
+    add("--layers", nargs="+", choices=zoo.names(), metavar="NAME", help="default: all")
 
     if words[:1] in (["-h"], ["--help"]):
         print(parser.format_help(), commands.choices["layers"].format_help(), sep="\n", end="")

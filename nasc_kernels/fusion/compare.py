@@ -6,7 +6,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_geometric.data.data import BaseData
 from torch_geometric.nn import MessagePassing
 
-from nasc_kernels.fusion.swap import fuse, unfuse
+from nasc_kernels.fusion.swap import fuse, is_fused, unfuse
 from nasc_kernels.graph import Graph
 from nasc_kernels.runtime.measure import peak_memory
 from nasc_kernels.runtime.records import record_calls
@@ -33,7 +33,8 @@ class Comparison:
         stock_seconds, fused_seconds: The median time of forward plus backward.
         stock_bytes, fused_bytes: The peak memory of forward plus backward.
         fused: The number of calls in one forward pass that ran on a kernel.
-        fallbacks: For each layer that did not, its name in the model and the reason.
+        fallbacks: For each layer with a call that did not, its name in the model and the reason.
+        layers: For each message-passing layer that was called, its name and its calls on a kernel.
     """
 
     output_difference: float
@@ -44,6 +45,7 @@ class Comparison:
     fused_bytes: int
     fused: int
     fallbacks: dict[str, str]
+    layers: dict[str, int] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         rows = (
@@ -60,7 +62,12 @@ class Comparison:
             f"{self.gradient_difference:.1e} in gradients (relative)",
             f"calls on a kernel: {self.fused}",
         ]
-        lines += [f"not fused: {name}: {reason}" for name, reason in self.fallbacks.items()]
+        for name in self.layers | self.fallbacks:
+            if name in self.fallbacks:
+                state = "partly fused" if self.layers.get(name) else "not fused"
+                lines.append(f"{state}: {name}: {self.fallbacks[name]}")
+            else:
+                lines.append(f"fused: {name}")
         return "\n".join(lines)
 
 
@@ -69,7 +76,7 @@ def compare(model: torch.nn.Module, *inputs: Any, **keywords: Any) -> Comparison
 
     It works on copies, so the model, its gradients and the random generator stay as they were.
     Agreement is measured in evaluation mode, because the two draw different dropout masks; time
-    and memory in the model's own mode. Layers without a PyG twin take PyG's message passing in
+    and memory in the model's own mode. NASC's and FDGATII's layers take PyG's message passing in
     the stock run.
     """
     if not isinstance(model, torch.nn.Module):
@@ -79,7 +86,7 @@ def compare(model: torch.nn.Module, *inputs: Any, **keywords: Any) -> Comparison
     device = gpus[0] if gpus else torch.device("cpu")
     with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
         fused = _Run(fuse(copy.deepcopy(model)), inputs, keywords, lambda graph: graph)
-        fused_calls, fallbacks = fused.survey()  # It also fills in lazy parameters.
+        calls, fallbacks, layers = fused.survey()  # It also fills in lazy parameters.
         stock = _stock_run(fused.model, inputs, keywords)
         (stock_out, stock_grads), (fused_out, fused_grads) = stock.evaluate(), fused.evaluate()
         scale = _largest(iter(stock_grads)) or 1.0
@@ -87,7 +94,7 @@ def compare(model: torch.nn.Module, *inputs: Any, **keywords: Any) -> Comparison
         del stock_out, stock_grads, fused_out, fused_grads
         seconds = _median_seconds([stock.step, fused.step], device)
         memory = peak_memory(stock.step, device), peak_memory(fused.step, device)
-    return Comparison(*differences, seconds[0], seconds[1], *memory, fused_calls, fallbacks)
+    return Comparison(*differences, seconds[0], seconds[1], *memory, calls, fallbacks, layers)
 
 
 class _Run:
@@ -128,9 +135,10 @@ class _Run:
             module.training = training
         return result
 
-    def survey(self) -> tuple[int, dict[str, str]]:
-        """Run forward once, and note which message-passing layers ran on no kernel."""
+    def survey(self) -> tuple[int, dict[str, str], dict[str, int]]:
+        """Run forward once, and note what each message-passing layer ran on."""
         fallbacks: dict[str, str] = {}
+        layers: dict[str, int] = {}
         starts: list[tuple[int, int]] = []
         with record_calls() as record, torch.no_grad():
 
@@ -139,10 +147,11 @@ class _Run:
 
             def after(name: str, layer: torch.nn.Module) -> None:
                 fused, fallen = starts.pop()
+                layers[name] = layers.get(name, 0) + record.fused - fused
                 if len(record.fallbacks) > fallen:
                     fallbacks[name] = record.fallbacks[fallen]
                 elif record.fused == fused:
-                    fallbacks[name] = f"{type(layer).__name__} has no fused twin"
+                    fallbacks[name] = f"{type(layer).__name__} passes no messages through propagate"
 
             handles = []
             for name, layer in self.model.named_modules():
@@ -153,7 +162,7 @@ class _Run:
             self.forward()
         for handle in handles:
             handle.remove()
-        return record.fused, fallbacks
+        return record.fused, fallbacks, layers
 
 
 def _stock_run(model: torch.nn.Module, inputs: Any, keywords: Any) -> _Run:
@@ -169,8 +178,7 @@ def _stock_run(model: torch.nn.Module, inputs: Any, keywords: Any) -> _Run:
     if not blocks:  # A tensor has no room for two sizes, so our layers must pass those on to PyG.
         unfuse(run.model)
     for layer in run.model.modules():
-        ours = any(cls.__module__.startswith("nasc_kernels.") for cls in type(layer).__mro__)
-        if ours and isinstance(layer, MessagePassing):
+        if isinstance(layer, MessagePassing) and is_fused(layer):
             layer.register_propagate_forward_pre_hook(lambda *_: None)  # A hook means PyG's path.
     return run
 

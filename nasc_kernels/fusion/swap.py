@@ -1,57 +1,120 @@
-"""`fuse` and `unfuse`: exchange a model's layers for their twins, in place."""
+"""`fuse` and `unfuse`: change the classes of a model's message-passing layers, in place."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
 import torch_geometric.nn as pyg
+from torch.nn import Module
 from torch.nn.utils import parametrize
 
-from nasc_kernels.nn.gat_conv import GATConv
-from nasc_kernels.nn.gatv2_conv import GATv2Conv
-from nasc_kernels.nn.gcn2_conv import GCN2Conv
-from nasc_kernels.nn.gcn_conv import GCNConv
-from nasc_kernels.nn.sage_conv import SAGEConv
+from nasc_kernels import nn
+from nasc_kernels.fusion.subclass import fused_class, stock_class
+from nasc_kernels.messages.plans import is_gathered, is_pygs, plan_for
 from nasc_kernels.runtime.compat import retype
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model", bound=Module)
+Choice = Module | type[Module] | str
 
 FUSED_TWIN: dict[type, type] = {
-    pyg.GATConv: GATConv,
-    pyg.GATv2Conv: GATv2Conv,
-    pyg.GCN2Conv: GCN2Conv,
-    pyg.GCNConv: GCNConv,
-    pyg.SAGEConv: SAGEConv,
+    pyg.GATConv: nn.GATConv,
+    pyg.GATv2Conv: nn.GATv2Conv,
+    pyg.GCN2Conv: nn.GCN2Conv,
+    pyg.GCNConv: nn.GCNConv,
+    pyg.SAGEConv: nn.SAGEConv,
 }
 STOCK_TWIN = {fused: stock for stock, fused in FUSED_TWIN.items()}
+_OWN_LAYERS = (*STOCK_TWIN, nn.NASCConv, nn.FDGATIIConv)
 
 
-def fuse(model: Model) -> Model:
-    """Turn every GCNConv, SAGEConv, GCN2Conv, GATConv and GATv2Conv into its fused twin.
+def fuse(model: Model, exclude: Choice | Iterable[Choice] = ()) -> Model:
+    """Put every message-passing layer of the model on the kernels, as far as its messages allow.
 
     The layers stay the same objects with the same parameters, so optimizers, tied weights and
-    hooks carry on. Subclasses are left alone; so is a parametrized layer, with a warning.
+    hooks carry on. It warns about a parametrized layer, which stays as it is, and about a model in
+    which nothing can run on a kernel.
+
+    Args:
+        model: Any module, or a single layer.
+        exclude: Modules, their classes, or their names as in `named_modules`. They and the layers
+            inside them are left alone.
     """
-    return _swap(model, FUSED_TWIN)
+    layers, excluded = _layers(model), _excluded(model, exclude)
+    for name, layer in layers:
+        if layer in excluded or is_fused(layer):
+            continue
+        if parametrize.is_parametrized(layer):
+            _warn_parametrized(name, layer)
+        else:
+            cls: type = type(layer)
+            retype(layer, FUSED_TWIN.get(cls) or fused_class(cls))
+    if not any(is_fused(layer) and _may_gain(layer) for _, layer in layers):
+        cause = (
+            "its message-passing layers are excluded, parametrized, or gather in their own way"
+            if layers
+            else "it has no MessagePassing layer"
+        )
+        warnings.warn(f"fuse can speed up nothing in {type(model).__name__}: {cause}", stacklevel=2)
+    return model
 
 
 def unfuse(model: Model) -> Model:
-    """Turn those five layers back into PyG's own, as for a pickle that loads without us."""
-    return _swap(model, STOCK_TWIN)
+    """Give each layer its original class back, as for a pickle that loads without us."""
+    for name, layer in _layers(model):
+        cls = parametrize.type_before_parametrizations(layer)
+        if (stock := STOCK_TWIN.get(cls) or stock_class(cls)) is None:
+            continue
+        if cls is type(layer):
+            retype(layer, stock)
+        else:
+            _warn_parametrized(name, layer)
+    return model
 
 
-def _swap(model: Model, twins: dict[type, type]) -> Model:
+def is_fused(layer: Module) -> bool:
+    return isinstance(layer, _OWN_LAYERS) or any(map(stock_class, type(layer).__mro__))
+
+
+def _layers(model: Module) -> list[tuple[str, pyg.MessagePassing]]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    for name, layer in model.named_modules():
-        if type(layer) in twins:
-            retype(layer, twins[type(layer)])
-        elif parametrize.type_before_parametrizations(layer) in twins:
-            warnings.warn(
-                f"the layer {name or type(layer).__name__!r} is parametrized and stays as it is; "
-                "swap it before registering the parametrization",
-                stacklevel=3,
-            )
-    return model
+    return [each for each in model.named_modules() if isinstance(each[1], pyg.MessagePassing)]
+
+
+def _excluded(model: Module, exclude: Choice | Iterable[Choice]) -> set[Module]:
+    is_many = isinstance(exclude, Iterable) and not isinstance(exclude, Module | str)
+    modules, chosen = dict(model.named_modules(remove_duplicate=False)), []
+    for choice in exclude if is_many else [exclude]:  # type: ignore[union-attr]
+        if isinstance(choice, type) and issubclass(choice, Module):
+            chosen += [module for module in modules.values() if isinstance(module, choice)]
+        elif isinstance(choice, str):
+            if choice not in modules:
+                raise ValueError(f"exclude names {choice!r}, but the model has no such module")
+            chosen.append(modules[choice])
+        elif isinstance(choice, Module):
+            if not any(module is choice for module in modules.values()):
+                raise ValueError(f"exclude holds a {type(choice).__name__} from outside the model")
+            chosen.append(choice)
+        else:
+            raise TypeError(f"exclude takes modules, their classes and their names, got {choice!r}")
+    return {inner for module in chosen for inner in module.modules()}
+
+
+def _may_gain(layer: pyg.MessagePassing) -> bool:
+    if (base := stock_class(type(layer))) is None:
+        return True
+    plan = plan_for(base)
+    names = [*plan.parameters["message"], *plan.parameters["edge_update"]]
+    is_driven = plan.reason is None and is_pygs(base.propagate, "propagate")  # type: ignore[attr-defined]
+    return is_driven and any(is_gathered(name) and name[-1] == "j" for name in names)
+
+
+def _warn_parametrized(name: str, layer: Module) -> None:
+    warnings.warn(
+        f"the layer {name or type(layer).__name__!r} is parametrized and stays as it is; "
+        "swap it before registering the parametrization",
+        stacklevel=3,
+    )

@@ -105,7 +105,8 @@ class FDGATIIConv(MessagePassing):
         x_0 = x_0[1] if isinstance(x_0, Sequence) else x_0  # `to_hetero` passes pairs.
         checks.check_features("x", sources)
         checks.check_beside("x", sources, sources, (None, self.channels))
-        unfused = falls_back(self, FDGATIIConv, x, edge_index, self._own_reason())
+        reason = self._own_reason()
+        unfused = falls_back(self, FDGATIIConv, x, edge_index, reason, may_defer=False) is not None
         checks.check_optional("x[1]", targets, sources, (None, self.channels))
         targets = target_features(sources, targets, edge_index, is_flipped(self))
 

@@ -64,9 +64,9 @@ class GATConv(pyg.GATConv):
         returns: bool | None,
     ) -> Attended:
         reason = attention_reason(self, x, edge_index, edge_attr, returns, size)
-        if falls_back(self, pyg.GATConv, x, edge_index, reason):
+        if (stock := falls_back(self, pyg.GATConv, x, edge_index, reason)) is not None:
             edge_index, size = sized_for_pyg(self, x, edge_index, size)
-            return super().forward(x, edge_index, edge_attr, size, returns)
+            return pyg.GATConv.forward(stock, x, edge_index, edge_attr, size, returns)
         sources, targets = sides(x)
         heads = (self.heads, self.out_channels)
         res = None if self.res is None or targets is None else project(self.res, targets)

@@ -50,9 +50,9 @@ class GATv2Conv(pyg.GATv2Conv):
         self, x: NodeFeatures, edge_index: Edges, edge_attr: Tensor | None, returns: bool | None
     ) -> Attended:
         reason = attention_reason(self, x, edge_index, edge_attr, returns)
-        if falls_back(self, pyg.GATv2Conv, x, edge_index, reason):
+        if (stock := falls_back(self, pyg.GATv2Conv, x, edge_index, reason)) is not None:
             edge_index, _ = sized_for_pyg(self, x, edge_index)
-            return super().forward(x, edge_index, edge_attr, returns)
+            return pyg.GATv2Conv.forward(stock, x, edge_index, edge_attr, returns)
         sources, targets = sides(x)
         if targets is None:
             raise ValueError("x[1] is None, but GATv2Conv's score needs the targets' features")

@@ -32,8 +32,10 @@ class GCN2Conv(pyg.GCN2Conv):
         self, x: Tensor, x_0: Tensor, edge_index: Edges, edge_weight: Tensor | None
     ) -> Tensor:
         reason = self._own_reason(x, x_0) or gcn_reason(self, edge_index, edge_weight)
-        if falls_back(self, pyg.GCN2Conv, x, edge_index, reason):
-            return super().forward(x, x_0, gcn_edges_for_pyg(self, x, edge_index), edge_weight)
+        if (stock := falls_back(self, pyg.GCN2Conv, x, edge_index, reason)) is not None:
+            return pyg.GCN2Conv.forward(
+                stock, x, x_0, gcn_edges_for_pyg(self, x, edge_index), edge_weight
+            )
         x, x_0 = densified(x), densified(x_0)
         matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, improved=False)
         rows, alpha = matrix.pattern.num_targets, float(self.alpha)
@@ -54,7 +56,9 @@ class GCN2Conv(pyg.GCN2Conv):
             return "alpha is a tensor"
         if not (isinstance(x, Tensor) and isinstance(x_0, Tensor)) or torch.jit.is_tracing():
             return None
-        if x_0.dim() != 2 or (1 in x_0.shape and x_0.shape != x.shape):
+        if x_0.dim() != 2 or any(
+            a == 1 != b for a, b in zip(x_0.shape, x.shape[-2:], strict=False)
+        ):
             return "x_0 is broadcast"
         if not x_0.is_floating_point() or wide_dtype(x_0.dtype) != wide_dtype(x.dtype):
             return f"x_0 has the dtype {x_0.dtype}"

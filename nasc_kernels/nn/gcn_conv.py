@@ -26,8 +26,12 @@ class GCNConv(pyg.GCNConv):
 
     def _routed(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None) -> Tensor:
         reason = gcn_reason(self, edge_index, edge_weight)
-        if not isinstance(x, Tensor) or falls_back(self, pyg.GCNConv, x, edge_index, reason):
-            return super().forward(x, gcn_edges_for_pyg(self, x, edge_index), edge_weight)
+        is_pair = not isinstance(x, Tensor)
+        stock = self if is_pair else falls_back(self, pyg.GCNConv, x, edge_index, reason)
+        if stock is not None:
+            return pyg.GCNConv.forward(
+                stock, x, gcn_edges_for_pyg(self, x, edge_index), edge_weight
+            )
         matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, self.improved)
         x = project(self.lin, x)
         dtype, bias = torch.promote_types(dtype, x.dtype), self.bias

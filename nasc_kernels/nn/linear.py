@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import Linear
 
-from nasc_kernels.nn.routing import acts_as
+from nasc_kernels.messages.passing import acts_as
 from nasc_kernels.ops.products import linear
 from nasc_kernels.runtime.compat import (
     PLAIN_TYPES,

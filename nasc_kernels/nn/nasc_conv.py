@@ -123,8 +123,8 @@ class NASCConv(MessagePassing):
         edge_index = without_size(edge_index)
         plain_gate = as_in_forward("plain gate", self, is_plain_linear(self.lin_gate))
         reason = None if plain_gate else "lin_gate is wrapped or has hooks"
-        if falls_back(self, NASCConv, x, edge_index, reason):
-            return self._unfused(x, edge_index, edge_weight)
+        if (stock := falls_back(self, NASCConv, x, edge_index, reason)) is not None:
+            return NASCConv._unfused(stock, x, edge_index, edge_weight)
         x_src, x_dst = split_sides(x)
         checks.check_beside("x", x_src, x_src, (None, self.in_channels))
         sym = self.normalize and self.backbone == "gcn"

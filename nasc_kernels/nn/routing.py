@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
 
 from nasc_kernels.graph import Graph
@@ -20,15 +22,20 @@ from nasc_kernels.graph.pattern import (
     is_adjacency,
     own_size,
 )
+from nasc_kernels.messages.evaluation import record_for
+from nasc_kernels.messages.passing import acts_as, pass_messages, pyg_only_reason
+from nasc_kernels.messages.plans import is_pygs, plan_for
+from nasc_kernels.nn.linear import project
 from nasc_kernels.runtime.checks import FLOATS
-from nasc_kernels.runtime.compat import has_hooks, in_transform, message_hooks, portable_reason
-from nasc_kernels.runtime.records import record_fallback
+from nasc_kernels.runtime.compat import in_transform, portable_reason
 from nasc_kernels.runtime.replay import as_in_forward
 
 NodeFeatures = Tensor | Sequence[Tensor | None]  # Of all nodes, or of the sources and the targets.
 
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 _DRIVERS = ("propagate", "edge_updater")
+# The reasons that do not keep a layer without a twin off the kernels.
+_FOR_ANY_LAYER = ("aggr is", "message is", "aggregate is", "update is", "x has 3", "x has 4")
 
 
 def falls_back(
@@ -37,9 +44,11 @@ def falls_back(
     x: NodeFeatures,
     edge_index: Edges,
     own_reason: str | None = None,
-) -> bool:
-    """Whether this call must take PyG's path; if so, the reason is recorded.
+    may_defer: bool = True,
+) -> Any:
+    """None if this call runs on the layer's own kernels, and otherwise the `self` for PyG's code.
 
+    That is the layer, and the reason is recorded, unless its messages may still reach a kernel.
     `base` is the class whose message passing the kernels compute, and `own_reason` a reason that
     only this kind of layer has. Options can change after construction, so each call asks anew.
     """
@@ -49,9 +58,13 @@ def falls_back(
         or _input_reason(conv, x, edge_index)
         or own_reason
     )
-    if reason is not None:
-        record_fallback(f"{type(conv).__name__}: {reason}")
-    return reason is not None
+    if reason is None:
+        return None
+    may_defer = may_defer and not torch.compiler.is_compiling()
+    if may_defer and reason.startswith(_FOR_ANY_LAYER) and vars(conv).keys().isdisjoint(_STEPS):
+        return _Through(conv)
+    record_for(conv, reason)
+    return conv
 
 
 def reversed_bipartite(
@@ -117,31 +130,37 @@ def is_flipped(conv: MessagePassing) -> bool:
     return bool(conv.flow == "target_to_source")
 
 
-def acts_as(module: object, cls: type[torch.nn.Module]) -> bool:
-    # Not a test of the exact type: torch.export stands subclasses in for shared modules.
-    inherited = isinstance(module, cls) and type(module).forward is cls.forward
-    return inherited and "forward" not in module.__dict__
+class _Through:
+    """Stands in as `self` for a twin's stock `forward`, which then runs as in any layer."""
+
+    def __init__(self, conv: MessagePassing) -> None:
+        vars(self)["conv"] = conv
+
+    def __getattr__(self, name: str) -> Any:
+        conv = vars(self)["conv"]
+        if name not in ("propagate", "edge_updater") or name in vars(conv):
+            value = getattr(conv, name)
+            return partial(project, value) if isinstance(value, Linear) else value
+        cls: type = type(conv)
+        plan, stock = plan_for(cls), getattr(cls, name)
+        return lambda *args, **kwargs: pass_messages(conv, plan, name, stock, args, kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(vars(self)["conv"], name, value)
 
 
 def _layer_reason(conv: MessagePassing, base: type) -> str | None:
-    if conv.explain:
-        return "explain is on"
-    if conv.decomposed_layers != 1:
-        return f"decomposed_layers is {conv.decomposed_layers}"
+    if reason := pyg_only_reason(conv):
+        return reason
     aggregation, cls, own = conv.aggr_module, type(conv), conv.__dict__
     if not (acts_as(aggregation, SumAggregation) or acts_as(aggregation, MeanAggregation)):
         return f"aggr is {conv.aggr}"
-    if kind := message_hooks(conv):
-        return f"it has {kind}"
-    if has_hooks(aggregation):
-        return "aggr_module has hooks"
     for step in _STEPS:
         if getattr(cls, step) is not getattr(base, step) or step in own:
             return f"{step} is overridden"
     for driver in _DRIVERS:
         # PyG puts versions of these that it has generated on classes and instances.
-        origin = getattr(conv if driver in own else cls, driver).__module__
-        if origin != MessagePassing.__module__ and not origin.endswith("_" + driver):
+        if not is_pygs(getattr(conv if driver in own else cls, driver), driver):
             return f"{driver} is overridden"
     return None
 

@@ -51,10 +51,9 @@ class SAGEConv(pyg.SAGEConv):
 
     def _routed(self, x: NodeFeatures, edge_index: Edges, size: Sizes) -> Tensor:
         reason = reversed_bipartite(self, x, edge_index, size)
-        if falls_back(
-            self, pyg.SAGEConv, x, edge_index, reason or unfused_adjacency(self, edge_index)
-        ):
-            return super().forward(x, *sized_for_pyg(self, x, edge_index, size))
+        reason = reason or unfused_adjacency(self, edge_index)
+        if (stock := falls_back(self, pyg.SAGEConv, x, edge_index, reason)) is not None:
+            return pyg.SAGEConv.forward(stock, x, *sized_for_pyg(self, x, edge_index, size))
         x_src, x_dst = sides(x)
         if self.project and hasattr(self, "lin"):
             x_src = self.lin(x_src).relu()

@@ -41,7 +41,7 @@ def aggregate(
         heads = x.shape[1:-1] if isinstance(weight, Tensor) and weight.dim() > 1 else ()
         checks.check_beside("edge_weight", weight, x, (count_edges(pattern), *heads), checks.FLOATS)
         weight = weight if heads else weight.unsqueeze(1)
-    return reduce_rows(x.flatten(1), weight, pattern, reduce).unflatten(1, x.shape[1:])
+    return reduce_rows(x.flatten(1), weight, pattern, reduce).view(-1, *x.shape[1:])
 
 
 def reduce_rows(x: Tensor, weight: Tensor | None, pattern: Pattern, reduce: Reduce) -> Tensor:

@@ -91,7 +91,7 @@ def reduce_messages(inputs: Messages, pattern: Pattern, reduce: Reduce) -> Tenso
     heads, wide = 1 if weight is None else weight.size(1), wide_dtype(src.dtype)
 
     def by_head(rows: Tensor | None) -> Tensor | None:
-        return None if rows is None else rows.unflatten(1, (heads, -1))
+        return None if rows is None else rows.view(-1, heads, src.size(1) // heads)
 
     def widened(tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else cast(tensor, wide)

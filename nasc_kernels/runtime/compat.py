@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from types import FrameType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -23,6 +23,8 @@ from torch.nn import Module
 from torch.nn.modules import module as torch_module
 from torch_geometric.nn import GCN2Conv, GCNConv, MessagePassing
 
+Subclass = TypeVar("Subclass", bound=Tensor)
+
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -31,9 +33,18 @@ _MESSAGE_HOOKS = tuple(
     for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
     for kind in ("pre_hooks", "hooks")
 )
+CODE_GENERATOR = "_set_jittable_templates"
+COLLECTORS = ("_check_input", "_collect", "_index_select", "_lift", "_set_size")
+# Each name under which a class keeps a version of `propagate` or `edge_updater`.
+DRIVER_NAMES = {
+    prefix + driver: driver
+    for driver in ("propagate", "edge_updater")
+    for prefix in ("", "_orig_", "_jinja_")
+}
 _GCN_CACHES = ("_cached_edge_index", "_cached_adj_t")
 
 REQUIRED = (
+    "torch._C.DisableTorchFunctionSubclass",
     "torch._C._DisableFuncTorch",
     "torch._C._are_functorch_transforms_active",
     "torch._C._current_graph_task_id",
@@ -41,6 +52,7 @@ REQUIRED = (
     "torch._C._len_torch_dispatch_stack",
     "torch.autograd.forward_ad._current_level",
     "torch.compiler._is_exporting_flag",
+    "torch.Tensor._make_wrapper_subclass",
     "torch.Tensor._version",
     *(f"torch.nn.modules.module._global{name}" for name in _MODULE_HOOKS),
     *(f"MessagePassing.{name}" for name in (*_MODULE_HOOKS, *_MESSAGE_HOOKS)),
@@ -152,6 +164,16 @@ def is_view_of_parameter(tensor: Tensor) -> bool:
     return isinstance(getattr(tensor, "_base", None), torch.nn.Parameter)
 
 
+def tensor_without_memory(
+    cls: type[Subclass], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Subclass:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def without_subclass_handlers() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def emulated_cpu_dtypes() -> frozenset[torch.dtype]:
     """The half-precision dtypes that this CPU has no matrix instructions for."""
     tests = {
@@ -176,6 +198,13 @@ def _leave_modes() -> Iterator[None]:
     transforms_off = nullcontext() if MISSING else torch._C._DisableFuncTorch()
     with transforms_off, torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def current_saver() -> object:
+    """Identifies the innermost checkpoint or other hooks on saved tensors, if there are any."""
+    if _TELLS_SAVE_HOOKS:
+        return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return next(enclosing_checkpoints(), None)
 
 
 def may_be_checkpointed() -> bool:
@@ -257,13 +286,27 @@ def gcn_cache_name(for_sparse_tensor: bool) -> str:
     return _GCN_CACHES[for_sparse_tensor]
 
 
+def generate_code_as(layer: MessagePassing, cls: type, *args: Any, **kwargs: Any) -> None:
+    """Have PyG generate `propagate` for `cls`, as it does when the first instance is built."""
+    own = type(layer)
+    layer.__class__ = layer.inspector._cls = cls
+    try:
+        layer._set_jittable_templates(*args, **kwargs)
+    finally:
+        layer.__class__ = own
+
+
 def retype(layer: MessagePassing, cls: type) -> None:
     """Change a layer's class in place."""
-    layer.__class__ = cls
+    old, layer.__class__ = type(layer), cls
     if MISSING:
         return
     layer.inspector._cls = cls
-    # PyG generates a class's `propagate` when the first instance is built, and none may have been.
-    layer._set_jittable_templates()
-    if "propagate" in vars(layer) and layer.propagate.__module__.endswith("_propagate"):
-        del layer.propagate  # An explainer left the old class's behind.
+    # Explainers leave a `propagate` on the instance. Seeing it, PyG would lose the class's own.
+    left = vars(layer).pop("propagate", None)
+    layer._set_jittable_templates()  # No instance of the class may have been built yet.
+    versions = [getattr(old, name, None) for name in DRIVER_NAMES]
+    if left is not None and getattr(left, "__func__", left) not in versions:
+        layer.propagate = left
+    elif layer.explain or layer.decomposed_layers != 1:
+        layer.propagate = layer._orig_propagate

@@ -5,7 +5,8 @@ import torch
 
 import nasc_kernels as nk
 from nasc_kernels.bench.cases import cases
-from nasc_kernels.bench.cases.cases import CSR, DGL, FUSED, PYG, Shape, make_case
+from nasc_kernels.bench.cases.case import CONTENDERS, CSR, DGL, EAGER, FUSED, PYG, Shape
+from nasc_kernels.bench.cases.cases import make_case
 from nasc_kernels.bench.cases.graphs import Workload, generate
 from nasc_kernels.bench.commands import layer_tables, layers
 from nasc_kernels.bench.commands.layers import enter, measure
@@ -32,14 +33,14 @@ def assert_agreement(layer, contenders):
 
 @pytest.mark.parametrize("layer", cases.LAYERS)
 def test_eager_contenders_compute_the_same_function(layer):
-    assert_agreement(layer, cases.EAGER)
+    assert_agreement(layer, EAGER)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", cases.LAYERS)
 def test_compiled_contenders_compute_the_same_function(layer):
     torch.compiler.reset()
-    assert_agreement(layer, cases.CONTENDERS)
+    assert_agreement(layer, CONTENDERS)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -104,7 +105,7 @@ def test_a_row_has_memory_and_a_floor():
 def test_contenders_that_cannot_run_are_reported(monkeypatch):
     monkeypatch.setitem(sys.modules, "dgl", None)
     monkeypatch.setattr(cases.unfused, "csr_product", lambda *args: torch.empty(2**58))
-    (row,) = measure(["GCNConv"], GRAPH, SHAPE, cases.EAGER, budget=0.001)
+    (row,) = measure(["GCNConv"], GRAPH, SHAPE, EAGER, budget=0.001)
     assert row["contenders"][CSR] == {"failure": "out of memory"}
     assert row["contenders"][DGL] == {"failure": "dgl is not installed"}
     assert layer_tables.best_unfused(row)[0] == PYG

@@ -124,7 +124,7 @@ def test_attention(backend, name):
         if edges.targets <= edges.sources:  # Otherwise PyG's own reduction is out of range.
             fills += ["mean", "add", "max"]
         options |= {"edge_dim": edge_dim, "fill_value": draw(st.sampled_from(fills))}
-        heads = draw(st.sampled_from([(8, 2), (1, 1), (5, 3)]))
+        heads = draw(st.sampled_from([(8, 2), (1, 3), (5, 3)]))
         layers = twins(name, widths, *heads, flow=flow, aggr=draw(AGGRS), **options)
         attr = edge_dim and torch.randn(edges.index.size(1), edge_dim).squeeze(1)
         keywords = {"return_attention_weights": draw(st.sampled_from([None, True]))}
@@ -135,6 +135,22 @@ def test_attention(backend, name):
         )
 
     explore(backend, check, 120)
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+def test_attention_with_one_channel(name):
+    """In fp64: each gradient is one number that mostly cancels, so its fp32 error is chance."""
+
+    def check(draw):
+        index, nodes, _ = draw(graphs("cpu", square=True))
+        options = {"flow": draw(FLOWS), "aggr": draw(AGGRS), **flags(draw, "add_self_loops")}
+        fused, stock = twins(name, 5, 1, edge_dim=4, **options)
+        args = torch.randn(nodes, 5), index, torch.randn(index.size(1), 4)
+        with running("cpu"):
+            found = layer_results(fused, args, dtype=torch.float64)
+        assert_accurate(found, layer_results(stock, args, dtype=torch.float64), bound=1e-9)
+
+    explore("cpu", check)
 
 
 @on_kernels

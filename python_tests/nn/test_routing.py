@@ -17,6 +17,7 @@ from python_tests.support import (
     LAYERS,
     Square,
     assert_accurate,
+    assert_layers_agree,
     layer_results,
     running,
     small_graph,
@@ -40,8 +41,15 @@ def inputs():
 @pytest.mark.parametrize("name", DROP_INS)
 def test_other_aggregations(name):
     Square(name).stock()  # PyG generates a class's code for whichever `aggr` it meets first.
-    layer = Square(name, aggr="var")
-    assert_falls_back("aggr is var", layer, layer.stock(), *inputs())
+    layer, args = Square(name, aggr="var"), inputs()
+    with nk.record_calls() as record:
+        found = layer_results(layer, args)
+    assert record.fused == 2 and len(record.fallbacks) == name.startswith("GAT")  # Its scores.
+    assert_accurate(found, layer_results(layer.stock(), args))
+    layer = Square(name, aggr="mul")
+    with nk.record_calls() as record:
+        torch.testing.assert_close(layer(*args), layer.stock()(*args))
+    assert record.fused == 0 and record.fallbacks[-1] == f"{name}: no rule for scatter_reduce_"
 
 
 @pytest.mark.parametrize("name", ["GCNConv", "GCN2Conv", "NASCConv"])
@@ -97,7 +105,7 @@ class Renamed(nk.nn.SAGEConv):
 def test_overrides_in_a_subclass():
     layer, stock = Squared(6, 4), StockSquared(6, 4)
     stock.load_state_dict(layer.state_dict())
-    assert_falls_back("message is overridden", layer, stock, *inputs())
+    assert_layers_agree("cpu", layer, stock, *inputs())
     with nk.record_calls() as record:
         OwnPropagate(6, 4)(*inputs())
         Renamed(6, 4)(*inputs())
@@ -107,9 +115,8 @@ def test_overrides_in_a_subclass():
 @pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "NASCConv"])
 def test_batched_features(name):
     layer, x, index = Square(name), torch.randn(3, 12, 6), small_graph()
-    with nk.record_calls() as record:
+    with running("cpu"):
         out = layer(x, nk.Graph.from_edge_index(index, 12))
-    assert record.fallbacks == [f"{name}: x has 3 dimensions"]
     torch.testing.assert_close(out, torch.stack([layer(one, index) for one in x]))
 
 

@@ -79,7 +79,7 @@ def test_a_graph_states_the_targets_of_a_layer_without_their_features(aggr):
     graph = nk.Graph(torch.tensor([[0, 5, 3], [0, 1, 1]]), (6, 3))
     assert conv((x, None), graph).shape == (3, 4)
     report = nk.compare(conv, (x, None), graph)
-    assert report.output_difference < 1e-6 and report.fused == (aggr == "mean")
+    assert report.output_difference < 1e-6 and report.fused == 1
 
 
 def test_the_ops_take_adj_t_and_its_values():

@@ -107,12 +107,12 @@ class Mine(pyg.GCNConv):
     pass
 
 
-def test_subclasses_and_parametrized_layers_are_left_alone():
+def test_subclasses_keep_their_class_and_parametrized_layers_are_left_alone():
     model = Two(Mine(8, 8), pyg.GCNConv(8, 8))
     register_parametrization(model.second, "bias", torch.nn.Tanh())
     with pytest.warns(UserWarning, match="'second' is parametrized"):
         nk.fuse(model)
-    assert type(model.first) is Mine and not isinstance(model.second, nk.nn.GCNConv)
+    assert isinstance(model.first, Mine) and not isinstance(model.second, nk.nn.GCNConv)
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         nk.fuse("model")
 

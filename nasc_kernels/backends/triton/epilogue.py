@@ -70,6 +70,7 @@ def _epilogue_kernel(
         out += a * load(x_ptr + offsets, mask)
     if h_ptr is not None:
         out += b * load(h_ptr + offsets, mask)
+    tl.debug_barrier()  # Warps that share a small tile must all read what is overwritten.
     tl.store(out_ptr + offsets, out, mask=mask)
 
 

@@ -60,6 +60,7 @@ def _gate_backward_kernel(
             to_gate_h += t * h
         else:
             tl.store(to_gate_ptr + offsets, a * b * grad * (x - h), mask=mask)
+        tl.debug_barrier()  # Warps that share a small tile must all read what is overwritten.
         tl.store(to_h_ptr + offsets, to_h, mask=mask)
         tl.store(to_x_ptr + offsets, to_x, mask=mask)
         index += tl.num_programs(0)

@@ -1,99 +1,35 @@
-"""The benchmark cases: for each layer, one set of weights and inputs and every contender."""
+"""The cases of this package's own layers, and the table of all cases."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 import nasc_kernels as nk
-from nasc_kernels.bench.cases import unfused
+from nasc_kernels.bench.cases import generic, unfused
+from nasc_kernels.bench.cases.case import (
+    CONTENDERS,
+    CSR,
+    DGL,
+    FUSED,
+    PYG,
+    PYG_COMPILED,
+    Case,
+    Forward,
+    Shape,
+    cached_products,
+    compile_fixed,
+    weighted,
+)
 from nasc_kernels.bench.cases.graphs import Workload
-
-FUSED = "fused"
-PYG = "PyG"
-PYG_COMPILED = "PyG, compiled"
-CSR = "CSR"
-CSR_COMPILED = "CSR, compiled tail"
-DGL = "DGL"
-EAGER: tuple[str, ...] = (FUSED, PYG, CSR, DGL)
-BASELINES = {
-    "pyg": PYG,
-    "pyg-compiled": PYG_COMPILED,
-    "csr": CSR,
-    "csr-compiled": CSR_COMPILED,
-    "dgl": DGL,
-}
-CONTENDERS = (FUSED, *BASELINES.values())
 
 NASC = "NASCConv"
 RESIDUAL = "residual"
-
-Forward = Callable[[Tensor], Tensor]
-
-_compile = partial(torch.compile, dynamic=False)  # Fixed shapes give the compiler's best code.
-
-
-@dataclass(frozen=True)
-class Shape:
-    """Where and at what size a case runs. Attention layers split the channels among the heads."""
-
-    device: torch.device
-    dtype: torch.dtype = torch.float32
-    channels: int = 128
-    heads: int = 4
-
-
-@dataclass
-class Case:
-    """One layer on one graph.
-
-    Attributes:
-        modules: They hold the parameters, which all contenders share.
-        contenders: Each prepares its form of the graph and returns the forward pass.
-        products: How many nodes × channels × channels products the forward pass needs.
-        gathers: How many feature rows an edge reads, forward and backward together.
-    """
-
-    layer: str
-    graph: Workload
-    shape: Shape
-    products: int = 0
-    gathers: int = 2
-    has_dropout: bool = False
-    modules: nn.ModuleList = field(default_factory=nn.ModuleList)
-    contenders: dict[str, Callable[[], Forward]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        torch.manual_seed(0)
-        self.edge_index = self.graph.edge_index.to(self.shape.device)
-        self.x = self.features().requires_grad_()
-        self.grad_out = self.features()
-        self.prepared: dict[str, Forward] = {}
-
-    @property
-    def cheapest_baseline(self) -> str:
-        """The contender to compare with when only one is wanted."""
-        return CSR if CSR in self.contenders else PYG
-
-    def prepare(self, name: str) -> Forward:
-        self.prepared[name] = self.contenders[name]()
-        return self.prepared[name]
-
-    def features(self) -> Tensor:
-        values = torch.randn(self.graph.num_nodes, self.shape.channels, device=self.shape.device)
-        return values.to(self.shape.dtype)
-
-    def step(self, forward: Forward) -> tuple[Tensor, ...]:
-        """Forward and backward: the output, then the gradients of `x` and of each parameter."""
-        out = forward(self.x)
-        leaves = [self.x, *self.modules.parameters()]
-        return out.detach(), *torch.autograd.grad(out, leaves, self.grad_out)
 
 
 def make_case(layer: str, graph: Workload, shape: Shape) -> Case:
@@ -136,8 +72,8 @@ def _drop_in(case: Case, *args: Any, extra: tuple[Tensor, ...] = (), **options: 
         if attention:
             edges = (_with_loops(case),)
         elif case.layer != "SAGEConv":
-            edges = _weighted(case, "sym")
-        conv = _compile(bare)
+            edges = weighted(case, "sym")
+        conv = compile_fixed(bare)
         return lambda x: conv(x, *extra, *edges)
 
     case.contenders[FUSED] = lambda: lambda x: fused(x, *extra, case.edge_index)
@@ -148,28 +84,6 @@ def _drop_in(case: Case, *args: Any, extra: tuple[Tensor, ...] = (), **options: 
 
 def _with_loops(case: Case) -> Tensor:
     return add_self_loops(remove_self_loops(case.edge_index)[0], num_nodes=case.graph.num_nodes)[0]
-
-
-def _weighted(case: Case, norm: str) -> tuple[Tensor, Tensor]:
-    edge_index, weight = unfused.normalised(case.edge_index, case.graph.num_nodes, norm)
-    return edge_index, weight.to(case.shape.dtype)
-
-
-def _cached_products(case: Case, norm: str, tail: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """Enter the contenders that compute `tail(x, Â x)` with a sparse product prepared once."""
-    nodes = case.graph.num_nodes
-
-    def by_csr(finish: Callable[[Tensor, Tensor], Tensor]) -> Forward:
-        product = unfused.csr_product(*_weighted(case, norm), nodes, nodes)
-        return lambda x: finish(x, product(x))
-
-    def by_dgl() -> Forward:
-        product = unfused.dgl_product(case.edge_index, nodes, norm, case.shape.dtype)
-        return lambda x: tail(x, product(x))
-
-    case.contenders[CSR] = lambda: by_csr(tail)
-    case.contenders[CSR_COMPILED] = lambda: by_csr(_compile(tail))
-    case.contenders[DGL] = by_dgl
 
 
 def _attention(case: Case) -> None:
@@ -200,13 +114,13 @@ def _attention(case: Case) -> None:
 def _gcn(case: Case) -> None:
     conv = _drop_in(case, case.shape.channels, case.shape.channels)
     case.products = 1
-    _cached_products(case, "sym", lambda x, h: functional.linear(h, conv.lin.weight, conv.bias))
+    cached_products(case, "sym", lambda x, h: functional.linear(h, conv.lin.weight, conv.bias))
 
 
 def _sage(case: Case) -> None:
     conv = _drop_in(case, case.shape.channels, case.shape.channels)
     case.products = 2
-    _cached_products(case, "mean", lambda x, h: conv.lin_l(h) + conv.lin_r(x))
+    cached_products(case, "mean", lambda x, h: conv.lin_l(h) + conv.lin_r(x))
 
 
 def _gcn2(case: Case) -> None:
@@ -218,7 +132,7 @@ def _gcn2(case: Case) -> None:
         mix = torch.lerp(h, x_0, conv.alpha)
         return torch.addmm(mix, mix, conv.weight1, beta=1 - conv.beta, alpha=conv.beta)
 
-    _cached_products(case, "sym", tail)
+    cached_products(case, "sym", tail)
 
 
 def _nasc(case: Case) -> None:
@@ -232,13 +146,13 @@ def _nasc(case: Case) -> None:
         return nasc_tail(conv, x, gather(x, edge_index, weight))
 
     def compiled() -> Forward:
-        layer, edges = _compile(by_pyg), _weighted(case, "sym")
+        layer, edges = compile_fixed(by_pyg), weighted(case, "sym")
         return lambda x: layer(x, *edges)
 
     case.contenders[FUSED] = lambda: lambda x: conv(x, case.edge_index)
-    case.contenders[PYG] = lambda: lambda x: by_pyg(x, *_weighted(case, "sym"))
+    case.contenders[PYG] = lambda: lambda x: by_pyg(x, *weighted(case, "sym"))
     case.contenders[PYG_COMPILED] = compiled
-    _cached_products(case, "sym", partial(nasc_tail, conv))
+    cached_products(case, "sym", partial(nasc_tail, conv))
 
 
 def _spmm(case: Case) -> None:
@@ -258,7 +172,7 @@ def _spmm(case: Case) -> None:
     case.contenders[DGL] = by_dgl
 
 
-LAYERS: dict[str, Callable[[Case], None]] = {
+OWN_LAYERS: dict[str, Callable[[Case], None]] = {
     "GATv2Conv": _attention,
     "GATConv": _attention,
     "GCNConv": _gcn,
@@ -268,3 +182,4 @@ LAYERS: dict[str, Callable[[Case], None]] = {
     RESIDUAL: _nasc,
     "spmm": _spmm,
 }
+LAYERS = OWN_LAYERS | generic.LAYERS

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nasc_kernels import backends
-from nasc_kernels.bench.cases.cases import Case
+from nasc_kernels.bench.cases.case import Case
 from nasc_kernels.bench.harness.timing import timed
 from nasc_kernels.ops.products import product
 

@@ -16,7 +16,9 @@ Product = Callable[[Tensor], Tensor]
 
 
 def normalised(edge_index: Tensor, num_targets: int, norm: str) -> tuple[Tensor, Tensor]:
-    """The edges and fp32 weights of GCN's matrix ("sym") or of the neighbours' mean ("mean")."""
+    """The edges and fp32 weights of GCN's matrix ("sym"), or of the neighbours' "mean" or "sum"."""
+    if norm == "sum":
+        return edge_index, torch.ones(edge_index.size(1), device=edge_index.device)
     if norm == "sym":
         return gcn_norm(edge_index, None, num_targets, dtype=torch.float32)
     return edge_index, degree(edge_index[1], num_targets).reciprocal()[edge_index[1]]
@@ -36,6 +38,15 @@ def csr_product(
     return lambda x: _CsrProduct.apply(x, matrix, transpose)
 
 
+def csr_maximum(edge_index: Tensor, num_nodes: int, dtype: torch.dtype) -> Product:
+    """The largest of each target's sources, by torch's CSR product."""
+    if not edge_index.is_cpu:
+        raise Unavailable("torch's CSR maximum runs only on a CPU")
+    ones = torch.ones(edge_index.size(1), dtype=dtype)
+    matrix = _csr(edge_index[1], edge_index[0], ones, (num_nodes, num_nodes))
+    return lambda x: torch.sparse.mm(matrix, x, "amax")
+
+
 def dgl_graph(edge_index: Tensor, num_nodes: int) -> tuple[Any, Any]:
     """DGL's operators, and these edges as its graph. DGL keeps the CSR forms that it builds."""
     os.environ.setdefault("DGLBACKEND", "pytorch")
@@ -50,6 +61,8 @@ def dgl_product(edge_index: Tensor, num_nodes: int, norm: str, dtype: torch.dtyp
     """`x -> A x` as DGL's own layers compute it: an unweighted sum between row scalings."""
     edge_index = normalised(edge_index, num_nodes, norm)[0]
     ops, graph = dgl_graph(edge_index, num_nodes)
+    if norm == "sum":
+        return lambda x: ops.copy_u_sum(graph, x)
     counts = degree(edge_index[1], num_nodes).clamp_(min=1).unsqueeze(1)
     scale = (counts.rsqrt() if norm == "sym" else counts.reciprocal()).to(dtype)
     if norm == "sym":

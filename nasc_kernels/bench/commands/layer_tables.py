@@ -2,7 +2,8 @@
 
 from itertools import groupby
 
-from nasc_kernels.bench.cases.cases import FUSED, NASC, PYG, RESIDUAL
+from nasc_kernels.bench.cases.case import FUSED, PYG
+from nasc_kernels.bench.cases.cases import NASC, RESIDUAL
 from nasc_kernels.bench.harness.report import (
     Row,
     Table,

@@ -10,7 +10,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from nasc_kernels.bench.cases import cases
-from nasc_kernels.bench.cases.cases import FUSED, NASC, RESIDUAL, Case, Forward, Shape, make_case
+from nasc_kernels.bench.cases.case import BASELINES, CONTENDERS, EAGER, FUSED, Case, Forward, Shape
+from nasc_kernels.bench.cases.cases import NASC, RESIDUAL, make_case
 from nasc_kernels.bench.cases.floor import measure_floor
 from nasc_kernels.bench.cases.graphs import Workload, molecules
 from nasc_kernels.bench.cases.sources import find_graph
@@ -32,14 +33,14 @@ def run(args: Namespace) -> Iterator[Row]:
         names, layers = _QUICK_SWEEP if args.quick else SWEEP, args.layers or ["GATv2Conv", NASC]
     else:
         names = args.dataset or ["cora-like" if args.quick else "tolokers-like"]
-        layers = args.layers or list(cases.LAYERS)
+        layers = args.layers or list(cases.OWN_LAYERS)
     graphs = [find_graph(name, args.root) for name in names]
     # NASC and its baseline are timed in the same turns, since their difference is a result.
     pair = [layer for layer in layers if layer in (NASC, RESIDUAL)]
     groups = [[layer] for layer in layers if layer not in pair] + [pair] * bool(pair)
-    contenders = cases.EAGER if args.quick else cases.CONTENDERS
+    contenders = EAGER if args.quick else CONTENDERS
     if args.against is not None:
-        contenders = (FUSED, *(cases.BASELINES[name] for name in args.against))
+        contenders = (FUSED, *(BASELINES[name] for name in args.against))
     shape = Shape(args.device, args.dtype)
 
     with tqdm([(graph, group) for graph in graphs for group in groups], leave=False) as progress:
@@ -87,7 +88,7 @@ def describe(layer: str, graph: Workload, shape: Shape) -> Row:
         "graph": graph.describe(),
         "dtype": str(shape.dtype).removeprefix("torch."),
         "channels": shape.channels,
-        "heads": shape.heads if layer.startswith("GAT") else None,
+        "heads": shape.heads if layer.startswith(("GAT", "Transformer")) else None,
     }
 
 

@@ -1,6 +1,6 @@
 """The tables of `nasc-bench models`."""
 
-from nasc_kernels.bench.cases.cases import FUSED
+from nasc_kernels.bench.cases.case import FUSED
 from nasc_kernels.bench.harness.report import Row, Table, graph_name, milliseconds, times
 
 STOCK, FUSED_DENSE = "stock", "fused, dense x"

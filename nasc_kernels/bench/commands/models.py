@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import tqdm
 
-from nasc_kernels.bench.cases.cases import FUSED
+from nasc_kernels.bench.cases.case import FUSED
 from nasc_kernels.bench.cases.graphs import STAND_INS, Workload
 from nasc_kernels.bench.cases.sources import find_graph, load_real
 from nasc_kernels.bench.cases.training import results, still_adam, train

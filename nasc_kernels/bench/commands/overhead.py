@@ -11,7 +11,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from nasc_kernels.bench.cases import unfused
-from nasc_kernels.bench.cases.cases import FUSED, nasc_tail
+from nasc_kernels.bench.cases.case import FUSED
+from nasc_kernels.bench.cases.cases import nasc_tail
 from nasc_kernels.bench.cases.sources import find_graph
 from nasc_kernels.bench.cases.training import results, still_adam, train
 from nasc_kernels.bench.commands.overhead_tables import BASELINE, UNFUSED

@@ -2,7 +2,7 @@
 
 import statistics
 
-from nasc_kernels.bench.cases.cases import FUSED
+from nasc_kernels.bench.cases.case import FUSED
 from nasc_kernels.bench.harness.report import (
     Row,
     Table,

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from nasc_kernels.bench.cases.cases import FUSED, PYG
+from nasc_kernels.bench.cases.case import FUSED, PYG
 from nasc_kernels.bench.commands.layer_tables import best_unfused
 from nasc_kernels.bench.harness.contest import BenchmarkError
 from nasc_kernels.bench.harness.report import Row, conditions, quotient

@@ -1,6 +1,7 @@
 """From a result file to its tables, whichever command wrote it."""
 
 from nasc_kernels.bench.commands import (
+    coverage_tables,
     layer_tables,
     model_tables,
     overhead_tables,
@@ -10,6 +11,7 @@ from nasc_kernels.bench.commands import (
 from nasc_kernels.bench.harness.report import Row, Table
 
 _TABLES = {
+    "coverage": coverage_tables.tables,
     "layers": layer_tables.tables,
     "models": model_tables.tables,
     "overhead": overhead_tables.tables,

@@ -10,7 +10,8 @@ import torch
 from tqdm import tqdm
 
 from nasc_kernels.bench.cases import graphs
-from nasc_kernels.bench.cases.cases import FUSED, LAYERS, NASC, PYG, RESIDUAL, Shape, make_case
+from nasc_kernels.bench.cases.case import FUSED, PYG, Shape
+from nasc_kernels.bench.cases.cases import NASC, OWN_LAYERS, RESIDUAL, make_case
 from nasc_kernels.bench.cases.graphs import Workload
 from nasc_kernels.bench.cases.sources import find_graph
 from nasc_kernels.bench.commands.layers import describe, enter, floor_of
@@ -80,7 +81,7 @@ def _first_seen(args: Namespace, shape: Shape) -> Iterator[Row]:
     workloads = [graphs.molecules(32), find_graph("cora-like", args.root)]
     workloads += [] if args.quick else [find_graph("20000x10", args.root)]
     for graph in workloads:
-        for layer in args.layers or [name for name in LAYERS if name not in (RESIDUAL, "spmm")]:
+        for layer in args.layers or [name for name in OWN_LAYERS if name not in (RESIDUAL, "spmm")]:
             case = make_case(layer, graph, shape)
             if PYG in case.contenders:
                 entries = enter(case, [FUSED, PYG])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import groupby
 
-from nasc_kernels.bench.cases.cases import FUSED, PYG
+from nasc_kernels.bench.cases.case import FUSED, PYG
 from nasc_kernels.bench.harness.report import (
     Row,
     Table,

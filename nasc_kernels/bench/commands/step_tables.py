@@ -1,6 +1,6 @@
 """The table of `nasc-bench steps`."""
 
-from nasc_kernels.bench.cases.cases import FUSED, PYG
+from nasc_kernels.bench.cases.case import FUSED, PYG
 from nasc_kernels.bench.harness.report import Row, Table, graph_name, milliseconds, times
 
 

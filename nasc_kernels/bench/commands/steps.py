@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 import nasc_kernels as nk
 from nasc_kernels.bench.cases import graphs
-from nasc_kernels.bench.cases.cases import FUSED, PYG
+from nasc_kernels.bench.cases.case import FUSED, PYG
 from nasc_kernels.bench.cases.graphs import Workload
 from nasc_kernels.bench.cases.sources import find_graph
 from nasc_kernels.bench.harness.contest import Entry, compare, on_kernels, race

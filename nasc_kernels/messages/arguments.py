@@ -1,0 +1,117 @@
+"""`collect`: the arguments of a layer's steps as PyG fills them in, with nothing gathered yet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.nn import MessagePassing
+
+from nasc_kernels.messages.forms import SOURCE, TARGET
+from nasc_kernels.messages.plans import MISSING, Plan, is_gathered
+
+
+class Gather(NamedTuple):
+    """An argument such as `x_j`: the rows of `tensor` along `axis` at one end of each edge."""
+
+    tensor: Tensor
+    side: int
+    axis: int
+
+    @property
+    def width(self) -> int:
+        shape = self.tensor.shape
+        return math.prod(shape[: self.axis]) * math.prod(shape[self.axis + 1 :])
+
+
+class Arguments(NamedTuple):
+    """What one call of `propagate` or `edge_updater` hands to the layer's steps.
+
+    Attributes:
+        given: The arguments that are not gathered, by name. A default is left to the step.
+        ends: Each edge's source and target.
+        sizes: The numbers of sources and targets.
+    """
+
+    given: dict[str, Any]
+    gathers: dict[str, Gather]
+    ends: tuple[Tensor, Tensor]
+    sizes: tuple[int, int]
+
+    def real(self, name: str) -> Any:
+        if name not in self.gathers:
+            return self.given[name]
+        tensor, side, axis = self.gathers[name]
+        return tensor.index_select(axis, self.ends[side])
+
+    def for_step(self, plan: Plan, step: str, without: Collection[str] = ()) -> dict[str, Any]:
+        names = [name for name in plan.parameters[step] if name not in without]
+        return {n: self.real(n) for n in names if n in self.given or n in self.gathers}
+
+
+def collect(
+    conv: MessagePassing,
+    plan: Plan,
+    steps: Sequence[str],
+    edge_index: Tensor,
+    size: Sequence[int | None] | None,
+    kwargs: dict[str, Any],
+) -> Arguments | str:
+    """The arguments, or a reason to leave the call to PyG, which also reports its mistakes."""
+    flip = conv.flow == "target_to_source"
+    i, j = (0, 1) if flip else (1, 0)
+    plain, ptr = edge_index, None
+    if isinstance(edge_index, EdgeIndex):
+        plain, size = edge_index.as_tensor(), (edge_index.num_rows, edge_index.num_cols)
+        if edge_index.is_sorted_by_row if flip else edge_index.is_sorted_by_col:
+            ptr = (edge_index.get_csr() if flip else edge_index.get_csc())[0][0]
+    sizes: list[Any] = [None, None] if size is None else list(size)
+    if len(sizes) != 2:
+        return "size is not a pair"
+    given, gathers = {}, {}
+    for step in steps:
+        for name, default in plan.parameters[step].items():
+            if name == "adj_t":
+                return f"{step} takes adj_t"
+            if not is_gathered(name):
+                if name in kwargs:
+                    given[name] = kwargs[name]
+                elif default is MISSING and name not in MessagePassing.special_args:
+                    return f"{name} is not given"
+                continue
+            side, data = TARGET if name[-1] == "i" else SOURCE, kwargs.get(name[:-2], MISSING)
+            counted = [((j, i)[side], data)]
+            if isinstance(data, (tuple, list)) and len(data) == 2:
+                if flip and data[0] is not data[1]:
+                    return "flow='target_to_source' on a pair of features"
+                counted, data = [(0, data[0]), (1, data[1])], data[side]
+            for row, tensor in counted:
+                if tensor is None:
+                    continue
+                if (
+                    not isinstance(tensor, Tensor)
+                    or not -tensor.dim() <= conv.node_dim < tensor.dim()
+                ):
+                    return f"{name[:-2]} is not a tensor of nodes"
+                if sizes[row] is None:
+                    sizes[row] = tensor.size(conv.node_dim)
+                elif sizes[row] != tensor.size(conv.node_dim):
+                    return f"{name[:-2]} has another number of nodes"
+            if data is None:
+                given[name] = None
+            else:
+                gathers[name] = Gather(data, side, conv.node_dim % data.dim())
+    if not any(gather.side == SOURCE for gather in gathers.values()):
+        return f"{steps[0]} reads no features of the sources"
+    sources, targets = sizes[j], sizes[j] if sizes[i] is None else sizes[i]
+    if isinstance(targets, Tensor) or isinstance(sources, Tensor):
+        return "size holds a tensor"
+    if flip and sources != targets:
+        return "flow='target_to_source' between node sets of different sizes"
+    ends = plain[j], plain[i]
+    given.update(edge_index=edge_index, edge_index_j=ends[0], edge_index_i=ends[1], index=ends[1])
+    given.update(size=sizes, size_j=sources, size_i=targets, dim_size=targets, ptr=ptr)
+    return Arguments(given, gathers, ends, (sources, targets))

@@ -1,0 +1,197 @@
+"""`pass_messages`: any layer's `propagate` and `edge_updater`, on the kernels where they apply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.nn import MessagePassing, aggr
+
+from nasc_kernels import backends
+from nasc_kernels.graph.lending import as_tensors, lender_of
+from nasc_kernels.graph.pattern import Pattern, is_adjacency, read_edges, without_size
+from nasc_kernels.messages.arguments import Arguments, Gather, collect
+from nasc_kernels.messages.evaluation import by_stand_ins, by_weights, record_for
+from nasc_kernels.messages.forms import SOURCE
+from nasc_kernels.messages.plans import STEPS, Plan, is_pygs
+from nasc_kernels.ops.messages import Reduce
+from nasc_kernels.runtime import compat
+from nasc_kernels.runtime.checks import FLOATS
+from nasc_kernels.runtime.replay import as_in_forward
+
+# Sorting a new graph takes more launches than PyG's gather and scatter. Below this many edges times
+# channels, launches are what a GPU waits for.
+MIN_GPU_ELEMENTS = 1 << 24
+
+_REDUCTIONS: tuple[tuple[type[aggr.Aggregation], Reduce], ...] = (
+    (aggr.SumAggregation, "sum"),
+    (aggr.MeanAggregation, "mean"),
+    (aggr.MaxAggregation, "max"),
+    (aggr.MinAggregation, "min"),
+)
+
+
+def pass_messages(
+    conv: MessagePassing,
+    plan: Plan,
+    driver: str,
+    stock: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """The result of `stock(conv, *args, **kwargs)`, which is the layer's method named `driver`."""
+    args, kwargs = as_tensors(args, kwargs)
+    reason = compat.portable_reason() or as_in_forward(
+        "passing", conv, _layer_reason(conv, plan, driver, stock)
+    )
+    edge_index: Any = args[0] if args else kwargs.get("edge_index")
+    reason = reason or _edges_reason(edge_index, len(args))
+    if reason is None:
+        steps = ("edge_update",) if driver == "edge_updater" else STEPS[:3]
+        is_sized = stock is not MessagePassing.edge_updater
+        size = kwargs.get("size") if is_sized else None
+        found = collect(conv, plan, steps, edge_index, size, kwargs)
+        if isinstance(found, str):
+            reason = found
+        else:
+            out, reason = _attempt(conv, plan, steps[0], found)
+            if reason is None:
+                return out
+    record_for(conv, reason)
+    return stock(conv, *args, **kwargs)
+
+
+def pyg_only_reason(conv: MessagePassing) -> str | None:
+    """A reason why someone must see this layer's messages as PyG makes them."""
+    if conv.explain:
+        return "explain is on"
+    if conv.decomposed_layers != 1:
+        return f"decomposed_layers is {conv.decomposed_layers}"
+    if kind := compat.message_hooks(conv):
+        return f"it has {kind}"
+    if isinstance(conv.aggr_module, torch.nn.Module) and compat.has_hooks(conv.aggr_module):
+        return "aggr_module has hooks"
+    return None
+
+
+def acts_as(module: object, cls: type[torch.nn.Module]) -> bool:
+    # Not a test of the exact type: torch.export stands subclasses in for shared modules.
+    inherited = isinstance(module, cls) and type(module).forward is cls.forward
+    return inherited and "forward" not in module.__dict__
+
+
+def _layer_reason(
+    conv: MessagePassing, plan: Plan, driver: str, stock: Callable[..., Any]
+) -> str | None:
+    if compat.in_export():
+        return "under torch.export"
+    if compat.in_transform():
+        return "under a torch.func transform or forward-mode AD"
+    if not is_pygs(stock, driver):
+        return f"{driver} is overridden"
+    for step in STEPS:
+        if step in conv.__dict__:
+            return f"{step} is overridden"
+    return plan.reason or pyg_only_reason(conv)
+
+
+def _edges_reason(edge_index: Any, positional: int) -> str | None:
+    if is_adjacency(edge_index):
+        return "the edges are an adj_t"
+    if type(edge_index) is not Tensor and not isinstance(edge_index, EdgeIndex):
+        return f"edge_index is a {type(edge_index).__name__}"
+    if edge_index.dim() != 2 or edge_index.size(0) != 2:
+        return "edge_index is not [2, edges]"
+    if edge_index.dtype not in (torch.int64, torch.int32):
+        return f"edge_index has the dtype {edge_index.dtype}"
+    return "arguments are given by position" if positional > 1 else None
+
+
+def _attempt(
+    conv: MessagePassing, plan: Plan, step: str, found: Arguments
+) -> tuple[Any, str | None]:
+    """The result, or a reason to fall back that is known before any of the layer's code has run."""
+    widths = {
+        name: gather.width
+        for name, gather in found.gathers.items()
+        if name in plan.parameters[step] and _is_deferrable(gather, found.ends[0])
+    }
+    sources = [name for name in widths if found.gathers[name].side == SOURCE]
+    if not sources:
+        return None, "the sources' features are no dense floating-point tensor with channels"
+    reduce = _plain_reduction(conv) if step == "message" else None
+    is_product = (
+        reduce is not None and plan.factor is not None and type(conv).message is plan.message
+    )
+    if not is_product:
+        if torch.compiler.is_compiling():
+            return None, "under torch.compile, only sums and extremes of weighted rows are fused"
+        if reason := as_in_forward("hooks", conv, _hooks_reason(conv)):
+            return None, reason
+        if found.ends[0].size(0) < 2 or found.ends[0].is_meta:
+            return None, "there are fewer than two edges to read"
+    pattern = _read(conv, found, found.gathers[sources[0]], max(widths.values()))
+    if isinstance(pattern, str):
+        return None, pattern
+    if reduce is not None and is_product:
+        out = by_weights(conv, plan, found, pattern, reduce)
+    else:
+        out = by_stand_ins(conv, plan, step, found, pattern, reduce, widths)
+    return (conv.update(out, **found.for_step(plan, "update")) if step == "message" else out), None
+
+
+def _is_deferrable(gather: Gather, index: Tensor) -> bool:
+    tensor = gather.tensor
+    is_dense = type(tensor) in compat.PLAIN_TYPES and tensor.layout == torch.strided
+    return (
+        is_dense and tensor.dtype in FLOATS and tensor.device == index.device and gather.width > 0
+    )
+
+
+def _plain_reduction(conv: MessagePassing) -> Reduce | None:
+    if type(conv).aggregate is MessagePassing.aggregate:
+        for cls, reduce in _REDUCTIONS:
+            if acts_as(conv.aggr_module, cls) and type(conv.aggr_module).reduce is cls.reduce:
+                return reduce
+    return None
+
+
+def _hooks_reason(conv: MessagePassing) -> str | None:
+    if compat.has_global_hooks():
+        return "there are global module hooks"
+    for name, module in conv.named_modules():
+        if module is conv:
+            continue
+        if isinstance(module, torch.jit.ScriptModule):
+            return f"{name} is scripted"
+        if compat.has_hooks(module) and not isinstance(module, MessagePassing):
+            own = compat.own_parameters(module).values()
+            if not any(map(torch.nn.parameter.is_lazy, own)):  # Its hook only reads a size.
+                return f"{name} has hooks"
+    return None
+
+
+def _read(conv: MessagePassing, found: Arguments, source: Gather, width: int) -> Pattern | str:
+    edge_index = found.given["edge_index"]
+    graph, (sources, targets) = lender_of(edge_index), found.sizes
+    if graph is not None and graph.num_sources == sources and graph.num_targets != targets:
+        graph = None  # The layer has counted its targets itself.
+    if graph is None and _waits_for_launches(edge_index, width):
+        return "on a GPU, a graph this small takes the kernels only as a Graph"
+    x = source.tensor.movedim(source.axis, 0) if source.axis else source.tensor
+    size = None if sources == targets else (None, targets)
+    edges = without_size(edge_index) if graph is None else graph
+    try:
+        return read_edges(edges, x, None, size, conv.flow == "target_to_source")[0]
+    except IndexError:
+        if edge_index.is_cuda:  # There PyG's gather would end in a device-side assertion.
+            raise
+        return "an index is out of range"
+
+
+def _waits_for_launches(edge_index: Tensor, width: int) -> bool:
+    is_small = edge_index.is_cuda and edge_index.size(1) * width < MIN_GPU_ELEMENTS
+    return is_small and backends.chosen() == backends.AUTO

@@ -1,0 +1,377 @@
+"""`StandIn`: a tensor with a row for each edge, which is computed only if something needs it.
+
+Each has a `Node` with a recipe, the call that would make the real tensor. Replaying recipes is
+exactly what PyG would have done, so whatever has no rule is right by construction.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nasc_kernels.graph.pattern import Pattern
+from nasc_kernels.messages import forms
+from nasc_kernels.messages.forms import Form
+from nasc_kernels.messages.operations import METADATA, TAPS, mapped, name_of, tensors_in, written_by
+from nasc_kernels.runtime import compat
+
+_ADVICE = "leave this layer alone with fuse(model, exclude=...)"
+
+
+class Joined(NamedTuple):
+    """Matrices side by side, each a form that `is_sum`."""
+
+    parts: Sequence[Form]
+    widths: Sequence[int]
+
+
+@dataclass(eq=False)
+class Recipe:
+    """A call, with a `Node` in place of each stand-in."""
+
+    function: Callable[..., Tensor]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    versions: list[int | None] | None = None  # Of the operands, when the call was made.
+
+    def operands(self, real: Callable[[Any], Tensor]) -> tuple[Any, Any]:
+        return mapped((self.args, self.kwargs), (Node, Tensor), real)
+
+
+@dataclass(eq=False)
+class Node:
+    """What a stand-in stands for. Once it has a `value`, it is that tensor and nothing else.
+
+    Attributes:
+        axis: The dimension that counts the edges.
+        is_hoisted: Whether its work is done on the nodes, so that a gather is all that is left.
+        is_bypassed: Whether it was used without being computed, so that no gradient passes it.
+    """
+
+    form: Form | Joined
+    shape: tuple[int, ...]
+    axis: int
+    dtype: torch.dtype
+    is_hoisted: bool = False
+    is_bypassed: bool = False
+    recipe: Recipe | None = None
+    value: Tensor | None = None
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape) // self.shape[self.axis]
+
+    def bypass(self) -> None:
+        if self.recipe is not None and not self.is_bypassed:
+            self.is_bypassed = True
+            mapped((self.recipe.args, self.recipe.kwargs), Node, Node.bypass)
+
+
+class Scope:
+    """The stand-ins of one call of a layer's `propagate` or `edge_updater`.
+
+    Attributes:
+        ends: Each edge's source and target.
+        obstacle: The width of the widest tensor that had to be computed, and why.
+        zeros: The last result of `new_zeros`, until anything is written.
+    """
+
+    def __init__(self, pattern: Pattern, ends: tuple[Tensor, Tensor]) -> None:
+        self.pattern, self.ends, self.device = pattern, ends, ends[0].device
+        self.state = _State.now(self.device)
+        self.obstacle: tuple[int, str] | None = None
+        self.zeros: Tensor | None = None
+        self.ran_kernel = False
+        self.cleaned: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._nodes: list[weakref.ref[Node]] = []
+        self._stand_ins: list[weakref.ref[StandIn]] = []
+        self._watched = WeakIdKeyDictionary()  # Storages that a node without a value needs.
+        self._versions: list[tuple[Tensor, int | None]] = []
+
+    def is_unchanged(self) -> bool:
+        """Whether grad mode, autocast and checkpointing are as they were when the call began."""
+        return _State.now(self.device) == self.state
+
+    def gather(self, tensor: Tensor, side: int, axis: int) -> StandIn:
+        index = self.ends[side]
+        shape = (*tensor.shape[:axis], index.size(0), *tensor.shape[axis + 1 :])
+        node = Node(forms.of_side(forms.as_rows(tensor, axis), side), shape, axis, tensor.dtype)
+        return self.stand_in(node, torch.index_select, (tensor, axis, index), {})
+
+    def stand_in(
+        self, node: Node, function: Callable[..., Tensor], args: Any, kwargs: Any
+    ) -> StandIn:
+        parents: list[Tensor] = []
+
+        def note(tensor: Tensor) -> Node | Tensor:
+            operand = resolved(tensor)
+            parents.append(operand if isinstance(operand, Tensor) else tensor)
+            if isinstance(operand, Tensor):
+                self._watched[operand.untyped_storage()] = True
+                self._versions.append((operand, compat.version_of(operand)))
+            return operand
+
+        node.recipe = Recipe(function, *mapped((args, kwargs), Tensor, note))
+        parts = node.form.parts if isinstance(node.form, Joined) else [node.form]
+        if self.state.has_grad and any(t.requires_grad for part in parts for t in part.tensors):
+            made: StandIn = _Link.apply(self, node, *parents)
+        else:
+            made = _blank(self, node)
+        self._nodes.append(weakref.ref(node))
+        self._stand_ins.append(weakref.ref(made))
+        return made
+
+    def consume(self, node: Node) -> None:
+        """A kernel has taken this node's form."""
+        self._check_operands()
+        self.ran_kernel = True
+        node.bypass()
+
+    def real(self, node: Node | Tensor, why: str, replays: bool = False) -> Tensor:
+        """The tensor itself. With `replays`, autograd sees each step that the layer took."""
+        if isinstance(node, Tensor):
+            return node
+        if node.value is not None:
+            return node.value
+        if not self.is_unchanged():
+            with self.state.restored(self.device):
+                return self._compute(node, why, True)
+        return self._compute(node, why, replays)
+
+    def flush(self, why: str) -> None:
+        """Compute whatever can still be reached."""
+        for node in [node for ref in self._nodes if (node := ref()) is not None]:
+            self.real(node, why, replays=True)
+        self._nodes.clear()
+        self._watched.clear()
+        self._versions.clear()
+        self.cleaned.clear()
+
+    def has_kept(self, beside: Tensor | None) -> bool:
+        """Whether the layer holds on to a stand-in whose gradient it could ask for."""
+        kept = (ref() for ref in self._stand_ins)
+        return any(
+            each is not None
+            and each is not beside
+            and each.node.value is None
+            and each.requires_grad
+            for each in kept
+        )
+
+    def is_watched(self, tensor: Tensor) -> bool:
+        """Whether a change to this tensor could reach a stand-in."""
+        if type(tensor) not in compat.PLAIN_TYPES or tensor.layout != torch.strided:
+            return True
+        return tensor.untyped_storage() in self._watched
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make a call that has no rule."""
+        name = name_of(function)
+        written = written_by(function, name, args, kwargs)
+        if function in TAPS:
+            self._check_tap(name, args, kwargs)
+            self.flush(f"no rule for {name}")
+        if any(map(self.is_watched, written)):
+            self.flush(f"{name} works in place")
+        if written:
+            self.zeros = None
+        args, kwargs = realised((args, kwargs), f"no rule for {name}")
+        result = function(*args, **kwargs)
+        if written:
+            self._relink()
+        return result
+
+    def _compute(self, node: Node, why: str, replays: bool) -> Tensor:
+        self._check_operands()
+        recipe = node.recipe
+        assert recipe is not None
+        if self.obstacle is None or node.width > self.obstacle[0]:
+            self.obstacle = node.width, why
+        if node.is_hoisted and isinstance(node.form, Form) and not replays:
+            mapped((recipe.args, recipe.kwargs), Node, Node.bypass)
+            rows = forms.gathered(node.form, self.ends, node.dtype)
+            value = forms.from_rows(rows, node.shape, node.axis)
+        else:
+            args, kwargs = recipe.operands(lambda operand: self.real(operand, why, replays))
+            recipe.versions = [compat.version_of(t) for t in tensors_in((args, kwargs))]
+            value = recipe.function(*args, **kwargs)
+        node.value, node.recipe, node.form = value, None, Form()
+        if self._nodes:
+            self._watched[value.untyped_storage()] = True
+        return value
+
+    def _check_tap(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        asked = args[1] if name == "grad" else kwargs.get("inputs") if name == "backward" else args
+        if any(isinstance(t, StandIn) and t.node.is_bypassed for t in tensors_in(asked)):
+            raise RuntimeError(
+                f"{name} asks for the gradient of an edge tensor that a kernel has bypassed; "
+                + _ADVICE
+            )
+
+    def _check_operands(self) -> None:
+        for tensor, version in self._versions:
+            if compat.version_of(tensor) != version:
+                raise RuntimeError(
+                    f"a tensor of shape {list(tensor.shape)} was changed in place, outside "
+                    "Python, while a message still depended on it; " + _ADVICE
+                )
+
+    def _relink(self) -> None:
+        for ref in self._stand_ins:
+            stand_in = ref()
+            if stand_in is None or (value := stand_in.node.value) is None:
+                continue
+            history, is_changed = value.grad_fn or value, compat.version_of(value) or value.is_leaf
+            if value.requires_grad and is_changed and stand_in.linked_to is not history:
+                stand_in.linked_to = history
+                with torch.enable_grad():
+                    _Relink.apply(stand_in, value)
+
+
+class StandIn(Tensor):
+    """Knows its shape, dtype and device. For anything else it turns into the real tensor."""
+
+    scope: Scope
+    node: Node
+    linked_to: object = None
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in METADATA and args and isinstance(resolved(args[0]), Node):
+            with compat.without_subclass_handlers():
+                return function(*args, **kwargs)
+        scope = next(t.scope for t in tensors_in((args, kwargs)) if isinstance(t, StandIn))
+        return scope.call(function, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """For callers in C++. Autograd has seen the call, and is off, so nothing is kept."""
+        name, kwargs = name_of(function), kwargs or {}
+        if any(isinstance(t, StandIn) for t in written_by(function, name, args, kwargs)):
+            raise RuntimeError(f"compiled code changes an edge tensor with {name}; {_ADVICE}")
+
+        def computed(operand: Node | Tensor) -> Tensor:
+            if isinstance(operand, Tensor):
+                return operand
+            if operand.recipe is None:
+                assert operand.value is not None
+                return operand.value.detach()
+            args, kwargs = operand.recipe.operands(computed)
+            return operand.recipe.function(*args, **kwargs).to(operand.dtype)
+
+        def untracked(stand_in: StandIn) -> Tensor:
+            stand_in.node.bypass()
+            return computed(stand_in.node)
+
+        args, kwargs = mapped((args, kwargs), StandIn, untracked)
+        return function(*args, **kwargs)
+
+
+def resolved(tensor: Tensor) -> Node | Tensor:
+    """A stand-in's node while it is not computed, and otherwise the real tensor."""
+    if not isinstance(tensor, StandIn):
+        return tensor
+    return tensor.node if tensor.node.value is None else tensor.node.value
+
+
+def realised(value: Any, why: str) -> Any:
+    """The same containers, with the real tensor in place of each stand-in."""
+    return mapped(value, StandIn, lambda each: each.scope.real(each.node, why))
+
+
+def _blank(scope: Scope, node: Node) -> StandIn:
+    made = compat.tensor_without_memory(StandIn, node.shape, node.dtype, scope.device)
+    made.scope, made.node = scope, node
+    return made
+
+
+class _State(NamedTuple):
+    has_grad: bool
+    in_inference: bool
+    autocast: torch.dtype | None
+    saver: object
+
+    @staticmethod
+    def now(device: torch.device) -> _State:
+        kind = device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        inference = torch.is_inference_mode_enabled()
+        return _State(torch.is_grad_enabled(), inference, autocast, compat.current_saver())
+
+    @contextmanager
+    def restored(self, device: torch.device) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.in_inference))
+            stack.enter_context(torch.set_grad_enabled(self.has_grad))
+            stack.enter_context(torch.autocast(device.type, self.autocast, bool(self.autocast)))
+            if compat.current_saver() is not None:  # A checkpoint would not replay this work.
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
+            yield
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+class _Link(torch.autograd.Function):
+    """A stand-in's own place in the autograd graph.
+
+    Only callers that Python cannot intercept use it, such as a custom Function's `apply`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, scope: Scope, node: Node, *parents: Tensor) -> StandIn:
+        ctx.scope, ctx.recipe = scope, node.recipe
+        ctx.set_materialize_grads(False)
+        return _blank(scope, node)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        scope, recipe, needs = ctx.scope, ctx.recipe, ctx.needs_input_grad
+        if grad is None:
+            return (None,) * len(needs)
+
+        def apart(operand: Node | Tensor) -> Tensor:  # One operand may derive from another.
+            tensor: Tensor = scope.real(operand, "", replays=True)
+            return tensor.view_as(tensor)
+
+        with scope.state.restored(scope.device):
+            args, kwargs = recipe.operands(apart)
+            out = recipe.function(*args, **kwargs)
+        inputs = tensors_in((args, kwargs))
+        is_changed = recipe.versions not in (None, [compat.version_of(t) for t in inputs])
+        if is_changed and recipe.function is not torch.index_select:
+            raise RuntimeError(
+                f"an operand of {name_of(recipe.function)} in a message was changed in place "
+                "before backward; " + _ADVICE
+            )
+        wanted = [tensor for tensor, need in zip(inputs, needs[2:], strict=True) if need]
+        again = torch.is_grad_enabled()
+        grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=again, allow_unused=True))
+        return tuple(next(grads) if need else None for need in needs)
+
+
+class _Relink(torch.autograd.Function):
+    """After a change in place, a stand-in's gradient belongs to the changed tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: StandIn, value: Tensor) -> StandIn:
+        ctx.mark_dirty(stand_in)
+        return stand_in
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad

@@ -1,0 +1,360 @@
+"""`message` functions as users write them, awkward ones included, fused against stock."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch_geometric.nn import MessagePassing
+from torch_geometric.utils import softmax
+
+import nasc_kernels as nk
+from python_tests.support import assert_accurate, explore, running, small_graph, with_gradients
+
+C = 6
+
+
+class Own(MessagePassing):
+    """Runs `body(self, x_i, x_j, e, w, index)`, with edge features e and weights w."""
+
+    def __init__(self, body, aggr="sum"):
+        super().__init__(aggr, node_dim=0)
+        self.body, self.lin, self.two = body, torch.nn.Linear(C, C), torch.nn.Linear(2 * C, C)
+        self.few, self.norm = torch.nn.Linear(2, C), torch.nn.BatchNorm1d(C)
+        self.scale = torch.nn.Parameter(torch.rand(C) + 0.5)
+
+    def forward(self, x, edge_index, e, w):
+        self.x = x * 1
+        return self.propagate(edge_index, x=self.x, e=e * 1, w=w * 1)
+
+    def message(self, x_i, x_j, e, w, index):
+        return self.body(self, x_i, x_j, e, w, index)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -3 * grad
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad * ctx.saved_tensors[0] ** 2
+
+
+def attention(s, i, j, e, w, n):
+    score = (i.view(-1, 2, 3) * s.lin(j).view(-1, 2, 3)).sum(-1) + w[:, None]
+    s.kept = softmax(score, n, num_nodes=12)
+    return (F.dropout(s.kept, 0.3).unsqueeze(-1) * j.view(-1, 2, 3)).flatten(1)
+
+
+def branching(s, i, j, e, w, n):
+    return j * 2 if w.sum() > 0 and j.size(1) == C and j.dim() == 2 else i
+
+
+def source_changed(s, i, j, e, w, n):
+    early = j * w[:, None]
+    s.x.mul_(2)
+    return early + i
+
+
+def weight_changed(s, i, j, e, w, n):
+    out = (j.detach() + e) * (scale := w.detach().clone().view(-1, 1))
+    out = out.detach() + j
+    scale.zero_()
+    return out
+
+
+def changed_through_a_view(s, i, j, e, w, n):
+    before, view = j + 1, j.view(-1, 2, 3)
+    view[:, 0] = 0
+    return before * j
+
+
+def changed_through_a_slice(s, i, j, e, w, n):
+    j[:, :2].mul_(3)
+    return j
+
+
+def changed_then_custom(s, i, j, e, w, n):
+    j.mul_(3)
+    return Cube.apply(j)
+
+
+def added_in_place(s, i, j, e, w, n):
+    out = j * w.view(-1, 1)
+    out += e
+    return F.relu(out, inplace=True)
+
+
+def stored(s, i, j, e, w, n):
+    s.kept = s.lin(j).tanh()
+    return s.kept * w.view(-1, 1)
+
+
+def stored_result(s, i, j, e, w, n):
+    s.kept = j * w.view(-1, 1)
+    return s.kept
+
+
+def without_grad(s, i, j, e, w, n):
+    with torch.no_grad():
+        top = j.abs().max()
+    return j / top
+
+
+def hooked(s, i, j, e, w, n):
+    out = j * w.view(-1, 1)
+    j.register_hook(lambda grad: grad * 5)
+    return out
+
+
+def scripted_square(x: torch.Tensor) -> torch.Tensor:
+    return x * x.sigmoid()
+
+
+ON_A_KERNEL = {
+    "weights": lambda s, i, j, e, w, n: w.view(-1, 1) * j / (1 + w[:, None] ** 2) * 0.5,
+    "mask": lambda s, i, j, e, w, n: j * (w > 0).unsqueeze(1),
+    "difference": lambda s, i, j, e, w, n: (j - i) * w[:, None],
+    "one side": lambda s, i, j, e, w, n: (
+        F.layer_norm(F.gelu(s.lin(j)), (C,)) * s.scale + j @ s.lin.weight
+    ),
+    "halves": lambda s, i, j, e, w, n: torch.cat(
+        [j[:, :3] * j[..., 3:].sigmoid(), 1 - j[:, 3:]], 1
+    ),
+    "joined": lambda s, i, j, e, w, n: F.leaky_relu(s.two(torch.cat([i, j - i], -1)), 0.3),
+    "joined edges": lambda s, i, j, e, w, n: F.silu(s.two(torch.cat([j, e], 1))) * i,
+    "gated": lambda s, i, j, e, w, n: torch.sigmoid(i + j + e) * s.lin(j) * w[:, None],
+    "few features": lambda s, i, j, e, w, n: (j - s.few(e[:, :2]) + s.scale).tanh() * s.scale,
+    "filter": lambda s, i, j, e, w, n: j * e,
+    "filter of few": lambda s, i, j, e, w, n: s.few(e[:, :2]) * j,
+    "shifted": lambda s, i, j, e, w, n: (w[:, None] - j).relu(),
+    "dot": lambda s, i, j, e, w, n: j * (i * j).sum(1, keepdim=True),
+    "norms": lambda s, i, j, e, w, n: F.normalize(j, dim=-1) * i.pow(2).mean(-1, keepdim=True),
+    "heads": lambda s, i, j, e, w, n: (
+        (j.view(-1, 2, 3) + s.few(e[:, :2]).view(-1, 2, 3)) * e[:, :2, None]
+    ),
+    "detached": lambda s, i, j, e, w, n: j * j.detach().float().type_as(j).contiguous(),
+    "attention": attention,
+    "branch": branching,
+}
+AWKWARD = {
+    "dropout": lambda s, i, j, e, w, n: F.dropout(j, 0.5),
+    "noise": lambda s, i, j, e, w, n: j + torch.randn_like(j),
+    "batch norm": lambda s, i, j, e, w, n: s.norm(j),
+    "mean over edges": lambda s, i, j, e, w, n: j - j.mean(0),
+    "softmax over edges": lambda s, i, j, e, w, n: j.softmax(0) + j.sum(dim=-2) + j.cumsum(0),
+    "across rows": lambda s, i, j, e, w, n: j.t().reshape(-1, C) + j.view(C, -1).t() + j.flip(0),
+    "values decide": lambda s, i, j, e, w, n: j if j.sum() > 0 else torch.where(i > 0, j, e),
+    "alpha": lambda s, i, j, e, w, n: torch.add(j, e, alpha=2) + torch.sub(i, other=j),
+    "quotient": lambda s, i, j, e, w, n: e / (j * j + 1) + j / (e * e + 1),
+    "einsum": lambda s, i, j, e, w, n: torch.einsum("ec,e->ec", j, w),
+    "summed heads": lambda s, i, j, e, w, n: (j.view(-1, 2, 3) * e[:, :2, None]).sum(1).relu(),
+    "reversed gradient": lambda s, i, j, e, w, n: Reversed.apply(s.lin(j) * w[:, None]),
+    "custom function": lambda s, i, j, e, w, n: Cube.apply((j + i) * j) + j,
+    "checkpoint": lambda s, i, j, e, w, n: checkpoint(s.lin, j.tanh(), use_reentrant=False),
+    "checkpointed function": lambda s, i, j, e, w, n: checkpoint(
+        Cube.apply, j * e, use_reentrant=False
+    ),
+    "scripted": lambda s, i, j, e, w, n: torch.jit.script(scripted_square)(s.lin(j)),
+    "compiled": lambda s, i, j, e, w, n: torch.compile(scripted_square, backend="eager")(j + i),
+    "numpy": lambda s, i, j, e, w, n: j * torch.from_numpy(j.detach().numpy()),
+    "source changed": source_changed,
+    "weight changed": weight_changed,
+    "view changed": changed_through_a_view,
+    "slice changed": changed_through_a_slice,
+    "changed, then custom": changed_then_custom,
+    "added in place": added_in_place,
+    "stored": stored,
+    "stored result": stored_result,
+    "no_grad": without_grad,
+    "tensor hook": hooked,
+}
+
+
+def run(layer, second_order=False):
+    layer, index = copy.deepcopy(layer).double(), small_graph()
+    torch.manual_seed(3)
+    shapes = (12, C), (index.size(1), C), (index.size(1),)
+    x, e, w = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
+    outputs, leaves = [layer(x, index, e, w)], [x, e, w, *layer.parameters()]
+    if hasattr(layer, "kept"):
+        outputs.append(layer.kept * 2)
+        leaves.append(layer.kept)
+    if second_order:
+        outputs += torch.autograd.grad(outputs[0].sin().sum(), x, create_graph=True)
+    return with_gradients(outputs, leaves) + [b.double() for b in layer.buffers()]
+
+
+def assert_equals_stock(stock, second_order=False):
+    with nk.record_calls() as record:
+        found = run(nk.fuse(copy.deepcopy(stock)), second_order)
+    assert_accurate(found, run(stock, second_order), bound=1e-9)
+    return record
+
+
+@pytest.mark.parametrize("aggr", ["sum", "mean", "max", "min", ["sum", "max"]], ids=str)
+@pytest.mark.parametrize("name", ON_A_KERNEL)
+def test_with_a_rule(name, aggr):
+    record = assert_equals_stock(Own(ON_A_KERNEL[name], aggr), second_order=True)
+    assert record.fused and record.fallbacks == []
+
+
+@pytest.mark.parametrize("aggr", ["sum", "softmax"])
+@pytest.mark.parametrize("name", AWKWARD)
+def test_without_a_rule(name, aggr):
+    record = assert_equals_stock(Own(AWKWARD[name], aggr), second_order=name != "compiled")
+    assert len(record.fallbacks) == 1
+
+
+STEPS = [
+    *(body for name, body in ON_A_KERNEL.items() if name != "heads"),
+    lambda s, i, j, e, w, n: j + i,
+    lambda s, i, j, e, w, n: j * i,
+    lambda s, i, j, e, w, n: e - j,
+    lambda s, i, j, e, w, n: j.tanh(),
+    lambda s, i, j, e, w, n: s.lin(j),
+    lambda s, i, j, e, w, n: j * s.scale - 2,
+    lambda s, i, j, e, w, n: j.clone().mul_(2),
+    lambda s, i, j, e, w, n: Reversed.apply(j),
+    lambda s, i, j, e, w, n: (j.view(-1, 3, 2) * e[:, :3, None]).view(-1, C),
+    lambda s, i, j, e, w, n: j * j.view(-1, 2, 3).sum(1).sum(-1, keepdim=True).tanh(),
+]
+
+
+def test_rules_compose():
+    def check(draw):
+        steps = draw(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 2)), max_size=4))
+
+        def body(s, i, j, e, w, n):
+            for step, order in steps:
+                made = step(s, i, j, e, w, n)
+                i, j = ((i, made), (made, j), (j, made))[order]
+            return j
+
+        record = assert_equals_stock(Own(body, draw(st.sampled_from(["sum", "mean", "var"]))))
+        assert record.fused or record.fallbacks
+
+    explore("cpu", check, 400)
+
+
+def test_the_reason_names_the_operation():
+    for name, word in (("dropout", "dropout"), ("batch norm", "batch_norm"), ("einsum", "einsum")):
+        assert assert_equals_stock(Own(AWKWARD[name])).fallbacks == [f"Own: no rule for {word}"]
+
+
+def test_hooks_on_an_inner_module_see_each_edge():
+    stock, seen = Own(ON_A_KERNEL["one side"]), []
+    stock.lin.register_forward_hook(lambda _, args, out: seen.append((type(out), out.size(0))))
+    assert assert_equals_stock(stock).fallbacks == ["Own: lin has hooks"]
+    assert seen == [(torch.Tensor, small_graph().size(1))] * 2
+
+
+def inputs():
+    index = small_graph()
+    return torch.randn(12, C), index, torch.randn(index.size(1), C), torch.randn(index.size(1))
+
+
+@pytest.mark.parametrize("name", ["one side", "joined", "norms", "gated", "dot"])
+def test_an_unused_row_may_hold_anything(name):
+    layer, (x, *rest) = nk.fuse(Own(ON_A_KERNEL[name])), inputs()
+    x[-1] = torch.inf
+    with running("cpu"):
+        found = with_gradients([layer(x.requires_grad_(), *rest)], [x, *layer.parameters()])
+    assert_accurate(found, with_gradients([nk.unfuse(layer)(x, *rest)], [x, *layer.parameters()]))
+
+
+@pytest.mark.parametrize("name", ["weights", "dot", "shifted", "few features"])
+def test_features_may_change_in_place_before_backward(name):
+    def gradient(layer):
+        (layer(x, *rest) + layer.x.mul_(2)).square().sum().backward()
+        grad, x.grad = x.grad, None
+        return grad
+
+    layer, (x, *rest) = Own(ON_A_KERNEL[name], "max"), inputs()
+    x.requires_grad_()
+    torch.testing.assert_close(gradient(layer), gradient(nk.fuse(layer)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_what_is_stored_keeps_its_value(mode):
+    layer, args = Own(stored_result), inputs()
+    with mode():
+        expected = layer(*args), layer.kept
+        with nk.record_calls() as record:
+            out = nk.fuse(layer)(*args)
+        layer.x.zero_()
+    assert record.fused == 1
+    for kept in (layer.kept, copy.deepcopy(layer.kept), pickle.loads(pickle.dumps(layer.kept))):
+        torch.testing.assert_close((out, kept.clone()), expected)
+
+
+def test_a_gradient_that_a_kernel_bypassed_is_refused():
+    def body(s, i, j, e, w, n):
+        s.kept = j
+        return j * (i * j).sum(1, keepdim=True)
+
+    layer, (x, *rest) = nk.fuse(Own(body)), inputs()
+    out = layer(x.requires_grad_(), *rest)
+    with pytest.raises(RuntimeError, match=r"a kernel has bypassed.*exclude"):
+        torch.autograd.grad(out.sum(), layer.kept)
+
+
+class Scaled(MessagePassing):
+    def forward(self, x, edge_index, factor):
+        return self.propagate(edge_index, x=x, factor=factor)
+
+    def message(self, x_j, factor):
+        if factor is None:
+            return x_j
+        return factor * x_j
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("shape", ["", "3", "E 1 1", "E 2 1", "E 1 3", "E 2 3", "E 1", "4 1 1 1"])
+def test_any_factor_of_a_weighted_row(shape, axis):
+    index = small_graph()
+    sizes = [index.size(1) if word == "E" else int(word) for word in shape.split()]
+    if axis == 1 and len(sizes) == 3:
+        sizes[:2] = sizes[1::-1]
+    x = torch.randn(
+        (12, 2, 3) if axis == 0 else (2, 12, 3), dtype=torch.float64, requires_grad=True
+    )
+    factor, layer = torch.randn(sizes, requires_grad=True), Scaled(node_dim=axis - 3)
+    if shape == "E 1" and axis == 0:
+        with pytest.raises(RuntimeError, match="must match the size"):
+            nk.fuse(layer)(x, index, factor)
+        return
+    expected = with_gradients([layer(x, index, factor)], [x, factor])
+    assert_accurate(with_gradients([nk.fuse(layer)(x, index, factor)], [x, factor]), expected)
+
+
+class Scores(MessagePassing):
+    def forward(self, x, edge_index):
+        return self.edge_updater(edge_index, x=x)
+
+    def edge_update(self, x_i, x_j):
+        return (x_i * x_j).sum(-1), x_j.mean(1)
+
+
+def test_no_stand_in_leaves_edge_updater():
+    layer, (x, index, *_) = Scores(), inputs()
+    expected = layer(x, index)
+    with running("cpu"):
+        found = nk.fuse(layer)(x, index)
+    assert [type(each) for each in found] == [torch.Tensor] * 2
+    torch.testing.assert_close(found, expected)
