@@ -6,7 +6,7 @@
 # MACHINE names the folder under bench/results. DATA_ROOT holds the real data sets, or receives
 # them. DEVICE=cuda measures a GPU. A part that fails keeps its old result, and the others go on.
 set -u
-all=(layers sweep models overhead scaling capacity)
+all=(layers any-layer coverage sweep models overhead scaling capacity)
 if (($# < 2)); then
     echo "usage: $0 MACHINE DATA_ROOT [PART...]; the parts are ${all[*]}" >&2
     exit 2
@@ -20,6 +20,9 @@ status=0
 for part; do
     case $part in
         layers) words=(layers --dataset Cora tolokers arxiv-like --root "$root" --budget 1.5) ;;
+        any-layer) words=(layers --layers GINConv GraphConv APPNP TransformerConv SAGEConv-max GINEConv
+            --dataset tolokers arxiv-like --root "$root" --budget 1.5) ;;
+        coverage) words=(coverage) ;;
         sweep) words=(layers --plot "$out") ;;
         models) words=(models --dataset Cora CiteSeer chameleon cornell texas wisconsin --root "$root") ;;
         overhead) words=(overhead --scale 1 --rounds 7) ;;

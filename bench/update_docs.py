@@ -1,4 +1,4 @@
-"""Rewrite the generated parts of README.md and docs/benchmarks.md from bench/results/*/*.json.
+"""Rewrite the generated parts of README.md and the docs from bench/results/*/*.json.
 
 A part lies between `<!-- results: NAME -->` and `<!-- end of results -->`. NAME is a result file's
 stem, for all its tables; `headline`, for the speed-ups in layers.json; or `plot`.
@@ -15,7 +15,7 @@ from nasc_kernels.bench.commands.layer_tables import best_unfused, tables
 from nasc_kernels.bench.harness import report
 from nasc_kernels.bench.harness.report import Row, Table
 
-PAGES = ("README.md", "docs/benchmarks.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/swapping.md")
 
 _PART = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end of results -->)", re.DOTALL)
 _DETAILED = ("GATv2Conv", "NASCConv")  # The README shows every contender of these on tolokers.

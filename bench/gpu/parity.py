@@ -10,9 +10,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch_geometric.nn as pyg
 from torch import Tensor
 
 import nasc_kernels as nk
+from nasc_kernels import backends
 from nasc_kernels.train import NeighborSampler
 
 BOUND = 1e-4  # On the error's norm, relative to the result's.
@@ -24,6 +26,10 @@ LAYERS: dict[str, Callable[[int], torch.nn.Module]] = {
     "NASCConv": lambda width: nk.nn.NASCConv(
         32, None if width == 32 else width, act="tanh", dropout=1e-9
     ),
+    "SAGEConv with max": partial(nk.nn.SAGEConv, 32, aggr="max"),
+    "TransformerConv": lambda width: nk.fuse(pyg.TransformerConv(32, width, 2, bias=False)),
+    "ResGatedGraphConv": lambda width: nk.fuse(pyg.ResGatedGraphConv(32, width)),
+    "GINEConv": lambda width: nk.fuse(pyg.GINEConv(torch.nn.Linear(32, width), edge_dim=1)),
 }
 
 
@@ -46,7 +52,8 @@ def error_of(name: str, width: int, rows: int, edges: Tensor | nk.Graph) -> floa
         conv: torch.nn.Module, edges: Tensor | nk.Graph, dtype: torch.dtype
     ) -> list[Tensor]:
         conv, own = conv.to(edges.device, dtype), x.to(edges.device, dtype).requires_grad_()
-        given = [weight.to(own).requires_grad_()] * (name == "NASCConv")
+        shape = (-1, 1) if name == "GINEConv" else (-1,)
+        given = [weight.to(own).view(shape).requires_grad_()] * (name in ("NASCConv", "GINEConv"))
         pair = (own, own[: edges.num_targets]) if isinstance(edges, nk.Graph) else own
         if name == "GATv2Conv":
             out, (_, attention) = conv(pair, edges, return_attention_weights=True)
@@ -59,7 +66,8 @@ def error_of(name: str, width: int, rows: int, edges: Tensor | nk.Graph) -> floa
 
     stock: Any = copy.deepcopy(conv)
     stock.register_propagate_forward_pre_hook(lambda *_: None)
-    with nk.record_calls() as calls:
+    chosen = "triton" if edges.device.type == "cuda" else backends.chosen()
+    with nk.use_backend(chosen), nk.record_calls() as calls:  # Small graphs too take the kernels.
         found = results(conv, edges, torch.float32)
     if calls.fallbacks or not calls.fused:
         raise RuntimeError(f"no kernel ran: {calls.fallbacks}")

@@ -24,6 +24,7 @@ SECONDS = {
 NAMES = tuple(SECONDS)
 
 _TESTS = "python_tests/backends/triton"
+_ANY_LAYER = "GINConv TransformerConv SAGEConv-max GINEConv"
 _DTYPES = ("float32", "bfloat16")
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 _TRAININGS = {
@@ -55,7 +56,8 @@ def plan(out: Path, root: Path | None) -> list[Stage]:
     commands = {
         "parity": {"parity": _python("bench.gpu.parity")},
         "steps": bench("steps", "steps --budget 0.3 --ways new sampled autocast captured"),
-        "benchmarks": in_each_dtype("layers", "pyg csr", graphs),
+        "benchmarks": in_each_dtype("layers", "pyg csr", graphs)
+        | bench("any-layer", f"layers --layers {_ANY_LAYER} --budget 0.3 --against pyg csr"),
         "train": {
             f"train-{name}": [*train, *words.split(), "--json", str(out / f"train-{name}.json")]
             for name, words in _TRAININGS.items()

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from nasc_kernels import nn
 from nasc_kernels.fusion.subclass import fused_class, stock_class
-from nasc_kernels.messages.plans import is_gathered, is_pygs, plan_for
+from nasc_kernels.messages.plans import is_pygs, plan_for
 from nasc_kernels.runtime.compat import retype
 
 Model = TypeVar("Model", bound=Module)
@@ -107,9 +107,8 @@ def _may_gain(layer: pyg.MessagePassing) -> bool:
     if (base := stock_class(type(layer))) is None:
         return True
     plan = plan_for(base)
-    names = [*plan.parameters["message"], *plan.parameters["edge_update"]]
     is_driven = plan.reason is None and is_pygs(base.propagate, "propagate")  # type: ignore[attr-defined]
-    return is_driven and any(is_gathered(name) and name[-1] == "j" for name in names)
+    return is_driven and any(plan.sources.values())
 
 
 def _warn_parametrized(name: str, layer: Module) -> None:

@@ -19,6 +19,11 @@ def as_tensors(
     args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A call's arguments with a tensor for each `Graph`, also among the values of a dict."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, (Graph, dict)):
+            break
+    else:
+        return args, kwargs
     return tuple([_lent(each) for each in args]), {k: _lent(each) for k, each in kwargs.items()}
 
 

@@ -6,27 +6,29 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from nasc_kernels.messages.operations import tensors_in
 from nasc_kernels.ops.products import linear
-from nasc_kernels.runtime.compat import is_traced
+from nasc_kernels.runtime.compat import PLAIN_TYPES, is_traced
 
 _MIN_ROWS = 4096  # Below this, watching every call costs more than the products gain.
 
 
 def with_own_products(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() or not any(map(_is_large, tensors_in((args, kwargs)))):
+    if torch.compiler.is_compiling() or not any(map(_is_large, (*args, *kwargs.values()))):
         return function(*args, **kwargs)
     with _OwnProducts():
         return function(*args, **kwargs)
 
 
-def _is_large(tensor: Tensor) -> bool:
-    is_plain = not is_traced(tensor) and tensor.is_cpu and tensor.layout == torch.strided
-    return is_plain and tensor.dim() == 2 and tensor.size(0) >= _MIN_ROWS
+def _is_large(value: Any) -> bool:
+    if type(value) in (tuple, dict):
+        return any(map(_is_large, value.values() if isinstance(value, dict) else value))
+    if type(value) not in PLAIN_TYPES or value.dim() != 2 or torch.jit.is_tracing():
+        return False
+    rows = value.size(0)
+    return type(rows) is int and rows >= _MIN_ROWS and value.is_cpu and not is_traced(value)
 
 
 class _OwnProducts(TorchFunctionMode):

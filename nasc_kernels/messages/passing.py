@@ -10,21 +10,18 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing, aggr
 
-from nasc_kernels import backends
+from nasc_kernels.graph import Graph
 from nasc_kernels.graph.lending import as_tensors, lender_of
 from nasc_kernels.graph.pattern import Pattern, is_adjacency, read_edges, without_size
 from nasc_kernels.messages.arguments import Arguments, Gather, collect
 from nasc_kernels.messages.evaluation import by_stand_ins, by_weights, record_for
 from nasc_kernels.messages.forms import SOURCE
 from nasc_kernels.messages.plans import STEPS, Plan, is_pygs
+from nasc_kernels.messages.worth import too_small_reason
 from nasc_kernels.ops.messages import Reduce
 from nasc_kernels.runtime import compat
 from nasc_kernels.runtime.checks import FLOATS
 from nasc_kernels.runtime.replay import as_in_forward
-
-# Sorting a new graph takes more launches than PyG's gather and scatter. Below this many edges times
-# channels, launches are what a GPU waits for.
-MIN_GPU_ELEMENTS = 1 << 24
 
 _REDUCTIONS: tuple[tuple[type[aggr.Aggregation], Reduce], ...] = (
     (aggr.SumAggregation, "sum"),
@@ -43,14 +40,19 @@ def pass_messages(
     kwargs: dict[str, Any],
 ) -> Any:
     """The result of `stock(conv, *args, **kwargs)`, which is the layer's method named `driver`."""
-    args, kwargs = as_tensors(args, kwargs)
-    reason = compat.portable_reason() or as_in_forward(
-        "passing", conv, _layer_reason(conv, plan, driver, stock)
-    )
     edge_index: Any = args[0] if args else kwargs.get("edge_index")
-    reason = reason or _edges_reason(edge_index, len(args))
+    if isinstance(edge_index, Graph):
+        return pass_messages(conv, plan, driver, stock, *as_tensors(args, kwargs))
+    steps = ("edge_update",) if driver == "edge_updater" else STEPS[:3]
+    reason = compat.portable_reason()
     if reason is None:
-        steps = ("edge_update",) if driver == "edge_updater" else STEPS[:3]
+        reason = (
+            too_small_reason(edge_index, kwargs.get(plan.sources[steps[0]]), conv.node_dim)
+            or _layer_reason(conv, plan, driver, stock)
+            or _edges_reason(edge_index, len(args))
+        )
+        reason = as_in_forward("passing", conv, reason)
+    if reason is None:
         is_sized = stock is not MessagePassing.edge_updater
         size = kwargs.get("size") if is_sized else None
         found = collect(conv, plan, steps, edge_index, size, kwargs)
@@ -114,12 +116,12 @@ def _attempt(
     conv: MessagePassing, plan: Plan, step: str, found: Arguments
 ) -> tuple[Any, str | None]:
     """The result, or a reason to fall back that is known before any of the layer's code has run."""
-    widths = {
-        name: gather.width
+    deferred = [
+        name
         for name, gather in found.gathers.items()
         if name in plan.parameters[step] and _is_deferrable(gather, found.ends[0])
-    }
-    sources = [name for name in widths if found.gathers[name].side == SOURCE]
+    ]
+    sources = [name for name in deferred if found.gathers[name].side == SOURCE]
     if not sources:
         return None, "the sources' features are no dense floating-point tensor with channels"
     reduce = _plain_reduction(conv) if step == "message" else None
@@ -133,13 +135,13 @@ def _attempt(
             return None, reason
         if found.ends[0].size(0) < 2 or found.ends[0].is_meta:
             return None, "there are fewer than two edges to read"
-    pattern = _read(conv, found, found.gathers[sources[0]], max(widths.values()))
+    pattern = _read(conv, found, found.gathers[sources[0]])
     if isinstance(pattern, str):
         return None, pattern
     if reduce is not None and is_product:
         out = by_weights(conv, plan, found, pattern, reduce)
     else:
-        out = by_stand_ins(conv, plan, step, found, pattern, reduce, widths)
+        out = by_stand_ins(conv, plan, step, found, pattern, reduce, deferred)
     return (conv.update(out, **found.for_step(plan, "update")) if step == "message" else out), None
 
 
@@ -174,13 +176,11 @@ def _hooks_reason(conv: MessagePassing) -> str | None:
     return None
 
 
-def _read(conv: MessagePassing, found: Arguments, source: Gather, width: int) -> Pattern | str:
+def _read(conv: MessagePassing, found: Arguments, source: Gather) -> Pattern | str:
     edge_index = found.given["edge_index"]
     graph, (sources, targets) = lender_of(edge_index), found.sizes
     if graph is not None and graph.num_sources == sources and graph.num_targets != targets:
         graph = None  # The layer has counted its targets itself.
-    if graph is None and _waits_for_launches(edge_index, width):
-        return "on a GPU, a graph this small takes the kernels only as a Graph"
     x = source.tensor.movedim(source.axis, 0) if source.axis else source.tensor
     size = None if sources == targets else (None, targets)
     edges = without_size(edge_index) if graph is None else graph
@@ -190,8 +190,3 @@ def _read(conv: MessagePassing, found: Arguments, source: Gather, width: int) ->
         if edge_index.is_cuda:  # There PyG's gather would end in a device-side assertion.
             raise
         return "an index is out of range"
-
-
-def _waits_for_launches(edge_index: Tensor, width: int) -> bool:
-    is_small = edge_index.is_cuda and edge_index.size(1) * width < MIN_GPU_ELEMENTS
-    return is_small and backends.chosen() == backends.AUTO

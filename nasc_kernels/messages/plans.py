@@ -25,12 +25,14 @@ class Plan(NamedTuple):
 
     Attributes:
         parameters: For each step, the names that PyG fills in and their defaults.
+        sources: For each step, the first keyword that it reads at the sources, such as `x`, or "".
         message: The method that `factor` was read from.
         factor: The gathered argument, if `message` does nothing with it but multiply and return.
         reason: Why no call of this class can leave PyG's path.
     """
 
     parameters: dict[str, dict[str, Any]]
+    sources: dict[str, str]
     message: Callable[..., Any]
     factor: str | None
     reason: str | None
@@ -59,7 +61,11 @@ def plan_for(cls: Any) -> Plan:
     is_product = (
         len(gathered) == 1 and gathered[0][-1] == "j" and _only_scales(cls.message, gathered[0])
     )
-    return Plan(parameters, cls.message, gathered[0] if is_product else None, reason)
+    sources = {
+        step: next((name[:-2] for name in names if is_gathered(name) and name[-1] == "j"), "")
+        for step, names in parameters.items()
+    }
+    return Plan(parameters, sources, cls.message, gathered[0] if is_product else None, reason)
 
 
 def is_gathered(name: str) -> bool:

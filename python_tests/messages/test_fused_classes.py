@@ -6,7 +6,6 @@ import io
 import pickle
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +15,8 @@ from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
 import nasc_kernels as nk
 from nasc_kernels.bench.cases import zoo
-from nasc_kernels.messages import passing
+from nasc_kernels.bench.cases.graphs import molecules
+from nasc_kernels.messages.worth import too_small_reason
 from python_tests.support import assert_accurate, results, running, small_graph
 
 each_kind = pytest.mark.parametrize("name", ["GINConv", "TransformerConv", "ResGatedGraphConv"])
@@ -201,8 +201,25 @@ def test_compare_goes_layer_by_layer():
     ]
 
 
+class OnGpu(torch.Tensor):
+    is_cuda = True
+
+
 def test_a_small_graph_on_a_gpu_is_left_to_pyg():
-    edges = SimpleNamespace(is_cuda=True, size=lambda dim: 2000)
-    assert passing._waits_for_launches(edges, 128) and not passing._waits_for_launches(edges, 9000)
+    edges, x = small_graph(12, 2000), torch.zeros(12, 10_000).as_subclass(OnGpu)
+    assert too_small_reason(edges, x[:, :128], 0) and not too_small_reason(edges, x, 0)
     with nk.use_backend("triton"):
-        assert not passing._waits_for_launches(edges, 128)
+        assert not too_small_reason(edges, x[:, :128], 0)
+
+
+@each_kind
+def test_a_batch_of_molecules_is_left_to_pyg_unless_it_is_a_graph(name):
+    (fused, stock, _, _), batch = built(name), molecules(32)
+    x = torch.randn(batch.num_nodes, 8)
+    with nk.record_calls() as record:
+        assert torch.equal(fused(x, batch.edge_index), stock(x, batch.edge_index))
+    assert not record.fused and "too small" in record.fallbacks[0]
+    with nk.record_calls() as record:
+        found = fused(x, nk.Graph(batch.edge_index, batch.num_nodes))
+    assert record.fused and not record.fallbacks
+    torch.testing.assert_close(found, stock(x, batch.edge_index))

@@ -35,7 +35,11 @@ def _enter(case: Case, stock: torch.nn.Module, *extra: Tensor) -> Any:
     def calling(conv: Callable[..., Tensor]) -> Forward:
         return lambda x: conv(x, case.edge_index, *extra)
 
-    case.contenders[FUSED] = lambda: calling(fused)
+    def on_kernels(x: Tensor) -> Tensor:
+        with nk.use_backend("triton" if x.is_cuda else "cpu"):  # Also where the graph is small.
+            return calling(fused)(x)
+
+    case.contenders[FUSED] = lambda: on_kernels
     case.contenders[PYG] = lambda: calling(stock)
     case.contenders[PYG_COMPILED] = lambda: calling(compile_fixed(stock))
     return stock
