@@ -1,6 +1,6 @@
 """Each example learns its task on the kernels, and learns it through the edges."""
 
-import runpy
+import importlib
 from pathlib import Path
 
 import pytest
@@ -15,14 +15,16 @@ BOUNDS = {
     "graphgps": (0.95, 0.65),
     "link_prediction": (0.66, 0.6),
     "own_layer": (0.85, 0.62),
+    "own_message": (0.85, 0.62),
 }
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
-def test_example_learns_through_the_edges(name):
+def test_example_learns_through_the_edges(name, monkeypatch):
     if name == "dgl_blocks":
         pytest.importorskip("dgl")
-    main = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]
+    monkeypatch.syspath_prepend(EXAMPLES)
+    main = importlib.import_module(name).main
     with nk.record_calls() as calls:
         score = main()
     assert calls.fused and not calls.fallbacks

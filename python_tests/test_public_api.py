@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 import torch_geometric.nn as pyg
 
 import nasc_kernels as nk
@@ -68,8 +69,14 @@ def flags(capsys):
         yield from (" ".join([name, *words, flag]) for flag in re.findall(r"--[\w-]+", usage))
 
 
+def schemas():
+    """Exported programs name these. Those of the first release are pinned with its fixtures."""
+    for name in ("messages", "messages_backward", "edge_dot", "edge_dot_backward"):
+        yield str(getattr(torch.ops.nasc_kernels, name).default._schema)
+
+
 def test_the_public_api_is_the_pinned_one(capsys):
-    found = [*signatures(), *state_dict_keys(), *flags(capsys)]
+    found = [*signatures(), *schemas(), *state_dict_keys(), *flags(capsys)]
     assert [line for line in PINNED if line not in found] == [], "these promises are broken"
     assert [line for line in found if line not in PINNED] == [], "pin these, or make them private"
 

@@ -6,6 +6,7 @@ It needs no test framework.
 import copy
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,6 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 import nasc_kernels as nk
-from nasc_kernels import backends
 from nasc_kernels.train import NeighborSampler
 
 BOUND = 1e-4  # On the error's norm, relative to the result's.
@@ -66,8 +66,8 @@ def error_of(name: str, width: int, rows: int, edges: Tensor | nk.Graph) -> floa
 
     stock: Any = copy.deepcopy(conv)
     stock.register_propagate_forward_pre_hook(lambda *_: None)
-    chosen = "triton" if edges.device.type == "cuda" else backends.chosen()
-    with nk.use_backend(chosen), nk.record_calls() as calls:  # Small graphs too take the kernels.
+    at_any_size = nk.use_backend("triton") if edges.device.type == "cuda" else nullcontext()
+    with at_any_size, nk.record_calls() as calls:
         found = results(conv, edges, torch.float32)
     if calls.fallbacks or not calls.fused:
         raise RuntimeError(f"no kernel ran: {calls.fallbacks}")

@@ -53,7 +53,7 @@ def by_weights(
         dtype = x.dtype if weight is None else torch.promote_types(x.dtype, weight.dtype)
         rows = forms.reduced(Form(forms.as_rows(x, axis), weight=weight), pattern, reduce, dtype)
         return forms.from_rows(rows, x.shape, axis)
-    if is_compiling or edges < 2 or x.is_meta:
+    if is_compiling or edges < 2:
         record_for(conv, "no rule for mul")
         return conv.aggregate(found.real(name) * factor, **found.for_step(plan, "aggregate"))
     scope = Scope(pattern, found.ends)

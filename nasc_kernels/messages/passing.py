@@ -17,7 +17,7 @@ from nasc_kernels.messages.arguments import Arguments, Gather, collect
 from nasc_kernels.messages.evaluation import by_stand_ins, by_weights, record_for
 from nasc_kernels.messages.forms import SOURCE
 from nasc_kernels.messages.plans import STEPS, Plan, is_pygs
-from nasc_kernels.messages.worth import too_small_reason
+from nasc_kernels.messages.worth import no_kernels_reason, too_small_reason
 from nasc_kernels.ops.messages import Reduce
 from nasc_kernels.runtime import compat
 from nasc_kernels.runtime.checks import FLOATS
@@ -124,6 +124,9 @@ def _attempt(
     sources = [name for name in deferred if found.gathers[name].side == SOURCE]
     if not sources:
         return None, "the sources' features are no dense floating-point tensor with channels"
+    source = found.gathers[sources[0]]
+    if reason := as_in_forward("kernels", conv, no_kernels_reason(source.tensor)):
+        return None, reason
     reduce = _plain_reduction(conv) if step == "message" else None
     is_product = (
         reduce is not None and plan.factor is not None and type(conv).message is plan.message
@@ -133,9 +136,9 @@ def _attempt(
             return None, "under torch.compile, only sums and extremes of weighted rows are fused"
         if reason := as_in_forward("hooks", conv, _hooks_reason(conv)):
             return None, reason
-        if found.ends[0].size(0) < 2 or found.ends[0].is_meta:
-            return None, "there are fewer than two edges to read"
-    pattern = _read(conv, found, found.gathers[sources[0]])
+        if found.ends[0].size(0) < 2:
+            return None, "there are fewer than two edges"
+    pattern = _read(conv, found, source)
     if isinstance(pattern, str):
         return None, pattern
     if reduce is not None and is_product:

@@ -1,4 +1,4 @@
-"""The sizes at which preparing a graph costs more than the kernels then save."""
+"""The calls on which PyG is faster, for their size or for want of kernels."""
 
 from __future__ import annotations
 
@@ -22,8 +22,22 @@ MAX_TOY_NODES = 128  # A test on a toy graph should take the route that a large 
 _DENSE = (Tensor, EdgeIndex)
 
 
+def no_kernels_reason(x: Tensor) -> str | None:
+    """The reference back end is slower than PyG, so only `use_backend` leads to it."""
+    if torch.compiler.is_compiling():
+        has_kernels = x.is_cpu or (x.is_cuda and x.dtype != torch.float64)
+    else:
+        name = backends.chosen()
+        has_kernels = (
+            name != backends.AUTO or backends.select(name, x.device.type, x.dtype).HAS_KERNELS
+        )
+    return None if has_kernels else f"there are no kernels for {x.dtype} on {x.device.type}"
+
+
 def too_small_reason(edge_index: Any, x: Any, node_dim: int) -> str | None:
     """Why this call is faster on PyG's path. A `Graph` or a chosen back end takes the kernels."""
+    if torch.compiler.is_compiling():  # Sizes may be symbols.
+        return None
     x = x[0] if isinstance(x, (tuple, list)) and x else x
     if not isinstance(x, Tensor) or not -x.dim() <= node_dim < x.dim():
         return None
@@ -38,8 +52,7 @@ def too_small_reason(edge_index: Any, x: Any, node_dim: int) -> str | None:
         is_small = edges * x.numel() < MIN_GPU_ELEMENTS * nodes
     else:
         is_small = (
-            not torch.compiler.is_compiling()
-            and nodes > MAX_TOY_NODES
+            nodes > MAX_TOY_NODES
             and edges < MAX_SPARSE_DEGREE * nodes
             and edges * x.numel() < MIN_SPARSE_ELEMENTS * nodes
         )

@@ -115,7 +115,7 @@ def test_scaling_runs_every_part(bench):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--layers gin", "'gin' is not one of GATv2Conv"),
+        ("--layers pna", "'pna' is not one of GATv2Conv"),
         ("--device cuda:99", "there is no cuda:99"),
         ("--device gpu", "'gpu' is not cpu, cuda"),
         ("--budget nan", "must be above 0"),

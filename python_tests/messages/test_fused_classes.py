@@ -78,7 +78,7 @@ def test_script_trace_and_export_hold_pygs_operations(name):
             assert_same(program.module(), stock, x, index)
 
 
-@pytest.mark.parametrize("name", ["GINConv", "GraphConv", "LGConv", "TAGConv", "TransformerConv"])
+@pytest.mark.parametrize("name", ["GINConv", "GraphConv", "APPNP", "ChebConv", "TransformerConv"])
 def test_compiled_whole(name):
     fused, stock, x, index = built(name)
     torch.compiler.reset()
@@ -199,6 +199,22 @@ def test_compare_goes_layer_by_layer():
         "partly fused: gen: GENConv: no rule for exp",
         "not fused: pna: PNAConv: no rule for cat",
     ]
+
+
+@each_kind
+def test_a_device_without_kernels_is_left_to_pyg(name):
+    fused, _, x, index = built(name)
+    with nk.record_calls() as record:
+        assert fused.to("meta")(x.to("meta"), index.to("meta")).shape == x.shape
+    assert record.fallbacks == [f"{name}: there are no kernels for torch.float32 on meta"]
+
+
+def test_inductor_keeps_a_model_on_the_kernels():
+    stock, x, index = pyg.GIN(8, 8, 2), torch.randn(12, 8), small_graph()
+    torch.compiler.reset()
+    with running("cpu") as record:
+        assert_same(torch.compile(nk.fuse(copy.deepcopy(stock)), fullgraph=True), stock, x, index)
+    assert record.fused == 2
 
 
 class OnGpu(torch.Tensor):

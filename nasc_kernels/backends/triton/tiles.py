@@ -57,7 +57,11 @@ def hub_limit(num_edges: int) -> int:
 
 def compiler_options(tile: Tile) -> dict[str, int]:
     """Left alone, NVIDIA's assembler spills a few bytes of irregular tiles to gain occupancy."""
-    is_regular = tile.channels % 8 == 0 and tile.edges > 1 and not tile.has_options
+    is_regular = (
+        8 <= tile.channels == power_of_two(tile.channels)
+        and tile.edges > 1
+        and not tile.has_options
+    )
     room = {} if is_regular or _LANE_FACTOR != 1 else {"maxnreg": 255}
     return room | {"enable_fp_fusion": not tile.is_exact}
 
