@@ -70,8 +70,8 @@ class Node:
         return math.prod(self.shape) // self.shape[self.axis]
 
     def bypass(self) -> None:
-        if self.recipe is not None and not self.is_bypassed:
-            self.is_bypassed = True
+        was_bypassed, self.is_bypassed = self.is_bypassed, True
+        if self.recipe is not None and not was_bypassed:
             mapped((self.recipe.args, self.recipe.kwargs), Node, Node.bypass)
 
 
@@ -158,13 +158,7 @@ class Scope:
     def has_kept(self, beside: Tensor | None) -> bool:
         """Whether the layer holds on to a stand-in whose gradient it could ask for."""
         kept = (ref() for ref in self._stand_ins)
-        return any(
-            each is not None
-            and each is not beside
-            and each.node.value is None
-            and each.requires_grad
-            for each in kept
-        )
+        return any(each is not None and each is not beside and each.requires_grad for each in kept)
 
     def is_watched(self, tensor: Tensor) -> bool:
         """Whether a change to this tensor could reach a stand-in."""

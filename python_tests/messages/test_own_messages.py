@@ -110,6 +110,12 @@ def stored_result(s, i, j, e, w, n):
     return s.kept
 
 
+def stored_and_computed_late(s, i, j, e, w, n):
+    out, s.kept = j * w.view(-1, 1), j
+    assert j.isfinite().all()
+    return out
+
+
 def without_grad(s, i, j, e, w, n):
     with torch.no_grad():
         top = j.abs().max()
@@ -181,6 +187,7 @@ AWKWARD = {
     "added in place": added_in_place,
     "stored": stored,
     "stored result": stored_result,
+    "stored and computed late": stored_and_computed_late,
     "no_grad": without_grad,
     "tensor hook": hooked,
 }
