@@ -20,11 +20,7 @@ class Gather(NamedTuple):
     tensor: Tensor
     side: int
     axis: int
-
-    @property
-    def width(self) -> int:
-        shape = self.tensor.shape
-        return math.prod(shape[: self.axis]) * math.prod(shape[self.axis + 1 :])
+    width: int
 
 
 class Arguments(NamedTuple):
@@ -44,7 +40,7 @@ class Arguments(NamedTuple):
     def real(self, name: str) -> Any:
         if name not in self.gathers:
             return self.given[name]
-        tensor, side, axis = self.gathers[name]
+        tensor, side, axis, _ = self.gathers[name]
         return tensor.index_select(axis, self.ends[side])
 
     def for_step(self, plan: Plan, step: str, without: Collection[str] = ()) -> dict[str, Any]:
@@ -103,7 +99,9 @@ def collect(
             if data is None:
                 given[name] = None
             else:
-                gathers[name] = Gather(data, side, conv.node_dim % data.dim())
+                axis = conv.node_dim % data.dim()
+                width = math.prod(data.shape[:axis]) * math.prod(data.shape[axis + 1 :])
+                gathers[name] = Gather(data, side, axis, width)
     if not any(gather.side == SOURCE for gather in gathers.values()):
         return f"{steps[0]} reads no features of the sources"
     sources, targets = sizes[j], sizes[j] if sizes[i] is None else sizes[i]

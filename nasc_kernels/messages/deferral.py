@@ -30,6 +30,7 @@ class Deferral(TorchFunctionMode):
         super().__init__()
         self.scope = scope
 
+    @torch.compiler.disable  # A message may call a compiled function.
     def __torch_function__(
         self, function: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -44,7 +44,7 @@ def by_weights(
     """Aggregate a `message` that only scales its rows. Run on 1, it gives the weights."""
     name, is_compiling = plan.factor, torch.compiler.is_compiling()
     assert name is not None
-    (x, side, axis), edges = found.gathers[name], found.ends[0].size(0)
+    (x, side, axis, width), edges = found.gathers[name], found.ends[0].size(0)
     one = 1 if is_compiling else _One()
     given = {key: found.given[key] for key in plan.parameters["message"] if key in found.given}
     factor = conv.message(**given, **{name: one})
@@ -61,7 +61,7 @@ def by_weights(
     with Deferral(scope):
         held = [held[0] * factor]
     out = _aggregated(conv, plan, found, scope, held, reduce)
-    _close(conv, scope, found.gathers[name].width)
+    _close(conv, scope, width)
     return out
 
 
@@ -78,7 +78,7 @@ def by_stand_ins(
     """Run `edge_update`, or `message` and `aggregate`, with stand-ins for the `deferred` names."""
     scope, widest = Scope(pattern, found.ends), max(found.gathers[n].width for n in deferred)
     lazy = [name for name in deferred if found.gathers[name].width > 1 or widest == 1]
-    given = {name: scope.gather(*found.gathers[name]) for name in lazy}
+    given = {name: scope.gather(*found.gathers[name][:3]) for name in lazy}
     given |= found.for_step(plan, step, without=lazy)
     with Deferral(scope):
         held = [getattr(conv, step)(**given)]

@@ -94,7 +94,7 @@ def reduced(form: Form, pattern: Pattern, reduce: Reduce, dtype: torch.dtype) ->
     is_saved = torch.is_grad_enabled() and (
         weight is not None and weight.requires_grad
         if is_weighted and is_spmm
-        else any(tensor.requires_grad for tensor in form.tensors)
+        else any(t is not None and t.requires_grad for t in (src, dst, edge, proj, gate, weight))
     )
     src, dst, gate = (t if t is None else _operand(t, dtype, is_saved) for t in (src, dst, gate))
     if src is None:

@@ -238,6 +238,7 @@ class StandIn(Tensor):
     linked_to: object = None
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

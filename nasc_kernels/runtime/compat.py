@@ -16,6 +16,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
+import torch._dynamo
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -50,6 +51,7 @@ REQUIRED = (
     "torch._C._current_graph_task_id",
     "torch._C._is_fwd_grad_enabled",
     "torch._C._len_torch_dispatch_stack",
+    "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
     "torch.autograd.forward_ad._current_level",
     "torch.compiler._is_exporting_flag",
     "torch.Tensor._make_wrapper_subclass",
@@ -134,7 +136,16 @@ def has_memory(tensor: Tensor) -> bool:
 
 def in_export() -> bool:
     # In older torch, `torch.compiler.is_exporting()` is also true under torch.compile.
-    return bool(MISSING) or torch.compiler._is_exporting_flag
+    if MISSING or torch.compiler._is_exporting_flag:
+        return True
+    return torch.compiler.is_dynamo_compiling() and _in_strict_export()
+
+
+@torch.compiler.assume_constant_result
+def _in_strict_export() -> bool:
+    """Torch 2.7 does not set its flag for this."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return bool(getattr(tracer, "export", False))
 
 
 def in_transform() -> bool:

@@ -79,6 +79,7 @@ def test_script_trace_and_export_hold_pygs_operations(name):
 
 
 @pytest.mark.parametrize("name", ["GINConv", "GraphConv", "APPNP", "ChebConv", "TransformerConv"])
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # For PyG's self-loops.
 def test_compiled_whole(name):
     fused, stock, x, index = built(name)
     torch.compiler.reset()
@@ -224,7 +225,7 @@ class OnGpu(torch.Tensor):
 def test_a_small_graph_on_a_gpu_is_left_to_pyg():
     edges, x = small_graph(12, 2000), torch.zeros(12, 10_000).as_subclass(OnGpu)
     assert too_small_reason(edges, x[:, :128], 0) and not too_small_reason(edges, x, 0)
-    with nk.use_backend("triton"):
+    with nk.use_backend("cpu"):
         assert not too_small_reason(edges, x[:, :128], 0)
 
 
