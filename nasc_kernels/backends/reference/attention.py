@@ -75,7 +75,9 @@ def attention_backward(
     grad = grad_out.to(score.dtype)[rows]
     dp = (grad * inputs.x_src[csr.col]).sum(2)
     dp = m * (dp if grad_weights is None else dp + grad_weights[csr.ids])
-    ds = p * (dp - sum_by(rows, p * dp, csr.num_rows)[rows])
+    for _ in range(2):  # The second pass takes out what rounding left of the mean.
+        dp = dp - sum_by(rows, p * dp, csr.num_rows)[rows]
+    ds = p * dp
     to_x = (m * p)[:, :, None] * grad
 
     grad_key_src = grad_att = grad_edge = grad_proj = None
