@@ -16,13 +16,15 @@ BOUNDS = {
     "link_prediction": (0.66, 0.6),
     "own_layer": (0.85, 0.62),
     "own_message": (0.85, 0.62),
+    "plot_alpha": (0.85, 0.62),
 }
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
-def test_example_learns_through_the_edges(name, monkeypatch):
+def test_example_learns_through_the_edges(name, monkeypatch, tmp_path):
     if name == "dgl_blocks":
         pytest.importorskip("dgl")
+    monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
     main = importlib.import_module(name).main
     with nk.record_calls() as calls:

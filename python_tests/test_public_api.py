@@ -71,13 +71,52 @@ def flags(capsys):
 
 def schemas():
     """Exported programs name these. Those of the first release are pinned with its fixtures."""
-    for name in ("messages", "messages_backward", "edge_dot", "edge_dot_backward"):
+    for name in (
+        "messages",
+        "messages_backward",
+        "edge_dot",
+        "edge_dot_backward",
+        "skip_mix",
+        "skip_mix_backward",
+    ):
         yield str(getattr(torch.ops.nasc_kernels, name).default._schema)
+
+
+def extends(new, old):
+    """Whether every call that fits the signature `old` means the same for `new`."""
+    (name, _, old), (other, _, new) = old.partition("("), new.partition("(")
+    if name != other or not old or not new or "::" in name:
+        return False
+    old, new = (inspect.signature(eval(f"lambda {text[:-1]}: 0")).parameters for text in (old, new))
+    by_position = [[p for p in each.values() if p.kind < p.KEYWORD_ONLY] for each in (old, new)]
+    added = [p for key, p in new.items() if key not in old and p.kind != p.VAR_KEYWORD]
+    return (
+        by_position[1][: len(by_position[0])] == by_position[0]
+        and all(key in new and new[key].default == p.default for key, p in old.items())
+        and all(p.default is not p.empty for p in added)
+    )
+
+
+@pytest.mark.parametrize(
+    ("new", "verdict"),
+    [
+        ("f(a, b=1, d=0, *, c=2, e=3)", True),
+        ("f(a, d=0, b=1, *, c=2)", False),
+        ("f(a, b=1, *, c=3)", False),
+        ("f(a, b=1, *, c=2, e)", False),
+        ("f(a, b=1)", False),
+    ],
+)
+def test_what_extends_a_signature(new, verdict):
+    assert extends(new, "f(a, b=1, *, c=2)") == verdict
 
 
 def test_the_public_api_is_the_pinned_one(capsys):
     found = [*signatures(), *schemas(), *state_dict_keys(), *flags(capsys)]
-    assert [line for line in PINNED if line not in found] == [], "these promises are broken"
+    broken = [
+        old for old in PINNED if old not in found and not any(extends(new, old) for new in found)
+    ]
+    assert broken == [], "these promises are broken"
     assert [line for line in found if line not in PINNED] == [], "pin these, or make them private"
 
 

@@ -1,9 +1,9 @@
 """Run the commands behind docs/accuracy.md, and rewrite its tables.
 
-    python bench/accuracy/tables.py [TABLE ...] [--root DIR] [--device cuda] [--runs N]
+    python bench/accuracy/tables.py [TABLE ...] [--root DIR] [--device cuda]
 
-Finished runs are kept under build/accuracy, so the script can be stopped, and given more runs
-later. Delete that folder after a change to the models or the trainer.
+Finished runs are kept under build/accuracy, so the script can be stopped and started again. Delete
+that folder after a change to the models or the trainer.
 """
 
 import argparse
@@ -11,66 +11,99 @@ import hashlib
 import json
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nasc_kernels.train import cli
-from nasc_kernels.train.config.searched import SEARCHED
+from scipy import stats
+
+from nasc_kernels.train import cli, flags
+from nasc_kernels.train.config.presets import resolve
+from nasc_kernels.train.data.datasets import canonical
 
 REPOSITORY = Path(__file__).parents[2]
 PAGE, CACHE = REPOSITORY / "docs/accuracy.md", REPOSITORY / "build/accuracy"
 
-SMALL = ("cornell", "texas", "wisconsin")
-ATTENTIONS = {kind: f"--attention {kind}" for kind in ("dynamic", "static")}
-NASC_ROWS = {
-    "GCN": "--model nasc --skip none",
-    "GCN+Res": "--model nasc --skip res",
-    "GCN+NASC": "--model nasc",
-    "SGFormer+NASC": "--model sgformer-nasc",
-}
+Report = dict[str, Any]  # What `nasc-train --json` writes.
 
 
 @dataclass(frozen=True)
 class Table:
-    """A cell's command is `common`, its row's flags and its column's flags."""
+    """A cell's command is `common`, its row's flags, and `flag` with its column's value."""
 
     common: str
-    runs: int
     rows: dict[str, str]
+    flag: str
     columns: dict[str, str]
-    published: dict[str, str]  # For some rows, the paper's figures in the order of the columns.
+    is_pair: bool = False  # Whether to add the second column's gain over the first.
+    published: dict[str, str] = field(default_factory=dict)  # Figures that the trainer lacks.
+
+    def commands(self, row: str) -> list[str]:
+        return [self.command(row, value) for value in self.columns.values()]
+
+    def command(self, row: str, value: str) -> str:
+        return " ".join(f"{self.common} {self.rows[row]} {self.flag} {value}".split())
 
 
-def datasets(*names: str) -> dict[str, str]:
-    return {name: f"--dataset {name}" for name in names}
+def named(*values: object) -> dict[str, str]:
+    return {str(value): str(value) for value in values}
 
+
+SMALL = ("cornell", "texas", "wisconsin")
+GRAPHS = {
+    "Cora, public split": "--dataset Cora",
+    "Cora, SGFormer's split": "--dataset Cora --split sgformer",
+    "CiteSeer, public split": "--dataset CiteSeer",
+    "CiteSeer, SGFormer's split": "--dataset CiteSeer --split sgformer",
+    **{name: f"--dataset {name}" for name in ("Actor", "squirrel_filtered", "chameleon_filtered")},
+}
+ATTENTIONS = {f"FDGATII, {kind}": f"--attention {kind}" for kind in ("dynamic", "static")}
+VARIANTS = {"without II": "none", "Eq. 3": "eq3", "Eq. 10": "eq10"}
 
 TABLES = {
+    "gcn": Table("", GRAPHS, "--model", {"GCN": "gcn", "GCN+NASC": "nasc"}, is_pair=True),
+    "sgformer": Table(
+        "", GRAPHS, "--model", {"SGFormer": "sgformer", "SGFormer+NASC": "sgformer-nasc"}, True
+    ),
+    "residual": Table("", GRAPHS, "--skip", {"GCN+Res": "res", "GCN+NASC": "nasc"}, is_pair=True),
+    "alpha": Table(
+        "",
+        {row: GRAPHS[row] for row in ("Cora, public split", "chameleon_filtered")},
+        "--alpha",
+        {"one a node": "node", "one a channel": "channel", "0.5": "0.5", "`y + x + h`": "none"},
+    ),
+    "nasc-depth": Table(
+        "--dataset Cora --runs 3 --hidden 64 --dropout 0.5 --input-dropout 0.5 --lr 0.01 "
+        "--weight-decay 0.005 --features given --norm none --select metric",
+        {
+            "no skip": "--skip none",
+            "residual": "--skip res",
+            "NASC, `y + x + h`": "--alpha none",
+            "NASC, one α a node": "--alpha node",
+        },
+        "--layers",
+        named(2, 4, 8, 16),
+    ),
     "fdgatii": Table(
-        "--model fdgatii",
-        10,
-        ATTENTIONS,
-        datasets("Cora", "CiteSeer", "chameleon"),
-        {"static": "87.79 75.64 65.18"},
+        "--model fdgatii", ATTENTIONS, "--dataset", named("Cora", "CiteSeer", "chameleon", *SMALL)
     ),
-    "small": Table(
-        "--model fdgatii",
-        30,
-        ATTENTIONS,
-        datasets(*SMALL),
-        {"static": "82.43 80.54 86.27"},
+    "gcnii": Table(
+        "--model gcnii",
+        {"GCNII": "--variant eq3", "GCNII*": "--variant eq10"},
+        "--dataset",
+        named("chameleon", *SMALL),
     ),
+    "gcnii-deep": Table("--model gcnii", {"GCNII": ""}, "--dataset", named("Cora", "CiteSeer")),
     "ablation": Table(
         "--model fdgatii --hidden 64",
-        10,
         {
             f"{name}, {layers} layer{'s' * (layers > 1)}": f"--variant {variant} --layers {layers}"
-            for name, variant in (("without II", "none"), ("Eq. 3", "eq3"), ("Eq. 10", "eq10"))
+            for name, variant in VARIANTS.items()
             for layers in (1, 2)
         },
-        datasets("chameleon", *SMALL),
-        {
+        "--dataset",
+        named("chameleon", *SMALL),
+        published={
             "without II, 1 layer": "65.18 65.95 62.16 54.51",
             "without II, 2 layers": "49.78 58.92 57.30 51.76",
             "Eq. 3, 1 layer": "61.34 76.76 70.00 81.96",
@@ -79,62 +112,71 @@ TABLES = {
             "Eq. 10, 2 layers": "57.83 80.81 80.54 84.90",
         },
     ),
-    "depth": Table(
-        "--model fdgatii --dataset wisconsin --hidden 64 --variant eq3",
-        10,
-        {"wisconsin": ""},
-        {str(layers): f"--layers {layers}" for layers in (1, 2, 4, 8, 16, 32)},
-        {"wisconsin": "81.96 83.53 82.16 82.16 81.76 82.55"},
+    "selection": Table(
+        "--model fdgatii --dataset chameleon --layers 2",
+        {"chameleon": "--search 1"},
+        "--variant",
+        VARIANTS,
+        published={"chameleon": "49.78 57.13 57.83"},
     ),
-    "nasc": Table(
-        "",
-        5,
-        NASC_ROWS,
-        datasets("Cora", "CiteSeer", "Actor", "squirrel_filtered", "chameleon_filtered"),
-        {
-            "GCN": "81.6 71.6 30.1 38.6 41.3",
-            "GCN+NASC": "83.7 72.4 36.2 43.7 46.8",
-            "SGFormer+NASC": "85.1 73.5 39.8 43.9 50.8",
-        },
+    "depth": Table(
+        "--model fdgatii --hidden 64 --variant eq3",
+        {"wisconsin": "--dataset wisconsin"},
+        "--layers",
+        named(1, 2, 4, 8, 16, 32),
+        published={"wisconsin": "81.96 83.53 82.16 82.16 81.76 82.55"},
     ),
     "minibatch": Table(
         "--dataset tolokers",
-        1,
-        {"tolokers": ""},
         {"whole graph": "", "mini-batches": "--batch-size 1024 --fanout 10,10,10 --epochs 40"},
-        {},
+        "--runs",
+        {"ROC-AUC": "1"},
     ),
 }
 
 
-def measure(flags: str, runs: int, args: argparse.Namespace) -> dict[str, Any]:
-    """Run one command, or go on from its checkpoint, and give its JSON."""
-    words: list[Any] = flags.split()
-    identity: tuple[Any, ...] = sorted(zip(words[::2], words[1::2], strict=True)), args.device
-    if "fdgatii" not in words:
-        identity += tuple(item for item in SEARCHED.items() if item[0][0] in flags.lower())
-    stem = CACHE / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+def measure(command: str, root: str, device: str) -> Report:
+    """Run one command, or go on from its checkpoint. Commands of equal settings run once."""
+    args = flags.parser().parse_args(command.split())
+    dataset = canonical(args.dataset)
+    settings = resolve(dataset, flags.given_settings(args))
+    identity = repr((dataset, replace(settings, runs=None), args.search, device))
+    stem = CACHE / hashlib.sha256(identity.encode()).hexdigest()[:16]
     saved, report = stem.with_suffix(".pt"), stem.with_suffix(".json")
-    words += ["--runs", runs, "--root", args.root, "--device", args.device, "--quiet"]
-    words += ["--checkpoint", saved, "--json", report, *["--resume"] * saved.exists()]
-    print(flags, end=" -> ", flush=True)
-    if status := cli.main(list(map(str, words))):
-        sys.exit(status)
+    if not report.exists():
+        words = ["--root", root, "--device", device, "--quiet", "--checkpoint", str(saved)]
+        words += ["--json", str(report), *["--resume"] * saved.exists()]
+        print(command, end=" -> ", flush=True)
+        if status := cli.main([*command.split(), *words]):
+            sys.exit(status)
     return json.loads(report.read_text())
 
 
-def render(table: Table, args: argparse.Namespace) -> str:
-    runs = args.runs or table.runs
-    lines = [["", *table.columns], ["---"] * (len(table.columns) + 1)]
-    for row, row_flags in table.rows.items():
-        commands = (f"{table.common} {row_flags} {flags}" for flags in table.columns.values())
-        reports = [measure(command, runs, args) for command in commands]
-        form = "{test_mean:.1f} ± {test_std:.1f}" if runs > 1 else "{test_mean:.1f}"
-        lines.append([row, *(form.format(**report) for report in reports)])
-        if row in table.published:
-            lines.append(["*paper*", *(f"*{figure}*" for figure in table.published[row].split())])
-    command = f"nasc-train {table.common} ROW COLUMN --runs {runs}".replace("  ", " ")
-    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", f"Command: `{command}`"])
+def cell(report: Report, paper: object) -> str:
+    spread = f" ± {report['test_std']:.1f}" if len(report["runs"]) > 1 else ""
+    return f"{report['test_mean']:.1f}{spread}" + (f" (*{paper}*)" if paper else "")
+
+
+def gain(baseline: Report, report: Report) -> str:
+    """The mean difference between runs of one split and seed, with Student's 95% interval."""
+    before, after = ([run["test"] for run in each["runs"]] for each in (baseline, report))
+    low, high = stats.ttest_rel(after, before).confidence_interval()
+    return f"{(low + high) / 2:+.1f} ({low:+.1f} to {high:+.1f})".replace("-", "−")
+
+
+def render(table: Table, root: str, device: str) -> str:
+    header = ["", *table.columns, *["gain (95% interval)"] * table.is_pair]
+    lines, commands = [header, ["---"] * len(header)], []
+    for row in table.rows:
+        reports = [measure(command, root, device) for command in table.commands(row)]
+        figures = table.published.get(row, "").split() or [each["paper"] for each in reports]
+        lines.append([row, *map(cell, reports, figures)])
+        lines[-1] += [gain(*reports)] if table.is_pair else []
+        values = " ".join(table.columns.values())
+        loop = f"for v in {values}; do nasc-train {table.command(row, '$v')}; done"
+        commands.append(loop if len(reports) > 1 else f"nasc-train {table.commands(row)[0]}")
+    rows = (f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join([*rows, "", "```sh", *commands, "```"])
 
 
 def main() -> None:
@@ -142,12 +184,11 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join(TABLES))
     parser.add_argument("--root", default="data")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--runs", type=int, help="in place of each table's own number")
     args = parser.parse_args()
     if unknown := set(args.tables) - set(TABLES):
         parser.error(f"there is no table {unknown.pop()}; choose from {', '.join(TABLES)}")
     for name in args.tables or TABLES:
-        text = render(TABLES[name], args)
+        text = render(TABLES[name], args.root, args.device)
         marked = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
         PAGE.write_text(marked.sub(rf"\g<1>{text}\n\g<2>", PAGE.read_text()))
 

@@ -12,8 +12,8 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from nasc_kernels import nn
-from nasc_kernels.fusion.subclass import fused_class, stock_class
 from nasc_kernels.messages.plans import is_pygs, plan_for
+from nasc_kernels.messages.subclass import fused_class, stock_class
 from nasc_kernels.runtime.compat import retype
 
 Model = TypeVar("Model", bound=Module)
@@ -27,7 +27,7 @@ FUSED_TWIN: dict[type, type] = {
     pyg.SAGEConv: nn.SAGEConv,
 }
 STOCK_TWIN = {fused: stock for stock, fused in FUSED_TWIN.items()}
-_OWN_LAYERS = (*STOCK_TWIN, nn.NASCConv, nn.FDGATIIConv)
+_OWN_LAYERS = (*STOCK_TWIN, nn.NASCConv, nn.FDGATIIConv, nn.WithNASC)
 
 
 def fuse(model: Model, exclude: Choice | Iterable[Choice] = ()) -> Model:

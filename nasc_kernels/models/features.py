@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import UninitializedParameter, is_lazy
 
 from nasc_kernels.backends.reference.ragged import spans
 from nasc_kernels.graph import Graph
@@ -14,7 +16,9 @@ from nasc_kernels.graph.graph import moved
 from nasc_kernels.graph.matrix import make_matrix
 from nasc_kernels.graph.pattern import read_edges
 from nasc_kernels.ops.epilogue import epilogue
+from nasc_kernels.ops.products import linear
 from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.runtime.checks import check_positive
 
 _DROPOUT_WIDTH = 64  # The dropout kernel takes a matrix, so values are folded into rows this long.
 
@@ -38,7 +42,7 @@ class SparseFeatures:
         entries = x.to_sparse_coo().coalesce()
         row, col = entries.indices()
         rowptr = torch.searchsorted(row, torch.arange(x.size(0) + 1, device=x.device))
-        self._fill(rowptr, col.int(), entries.values(), x.size(1))
+        self._fill(rowptr, col.int(), entries.values().clone(), x.size(1))
 
     def _fill(self, rowptr: Tensor, col: Tensor, values: Tensor, width: int) -> SparseFeatures:
         self._rowptr, self._col, self._values = rowptr, col, values
@@ -78,7 +82,7 @@ class SparseFeatures:
     def __repr__(self) -> str:
         return f"SparseFeatures(shape={self.shape}, non_zeros={self._values.numel()})"
 
-    def _affine(self, weight: Tensor, bias: Tensor, dropout: float) -> Tensor:
+    def _affine(self, weight: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
         values = self._values
         if dropout > 0:
             padded = torch.nn.functional.pad(values, (0, -values.numel() % _DROPOUT_WIDTH))
@@ -100,14 +104,15 @@ class InputLayer(torch.nn.Module):
     def __init__(self, in_channels: int, out_channels: int, dropout: float) -> None:
         super().__init__()
         self.dropout = dropout
-        self.weight = torch.nn.Parameter(torch.empty(in_channels, out_channels))
-        self.bias = torch.nn.Parameter(torch.empty(out_channels))
+        self.weight: Tensor = torch.nn.Parameter(torch.empty(in_channels, out_channels))
+        self.bias: Tensor | None = torch.nn.Parameter(torch.empty(out_channels))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.weight.size(0))  # As torch.nn.Linear.
         torch.nn.init.uniform_(self.weight, -bound, bound)
-        torch.nn.init.uniform_(self.bias, -bound, bound)
+        if self.bias is not None:
+            torch.nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, x: Features) -> Tensor:
         if len(x.shape) != 2 or x.shape[1] != self.weight.size(0):
@@ -121,7 +126,37 @@ class InputLayer(torch.nn.Module):
             return x._affine(self.weight, self.bias, dropout)
         if dropout > 0:
             x = epilogue(x, dropout=dropout)
-        return torch.addmm(self.bias, x, self.weight)
+        return linear(x, self.weight.T, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.weight.size(0)}, {self.weight.size(1)}, dropout={self.dropout}"
+
+
+class _LazyInputLayer(LazyModuleMixin, InputLayer):
+    """It becomes an `InputLayer` in its first call."""
+
+    cls_to_become = InputLayer
+
+    def __init__(self, out_channels: int, dropout: float) -> None:
+        super().__init__(1, out_channels, dropout)
+        self.out_channels, self.weight = out_channels, UninitializedParameter()
+
+    def initialize_parameters(self, x: Features) -> None:
+        if isinstance(self.weight, UninitializedParameter):
+            self.weight.materialize((x.shape[-1], self.out_channels))
+            self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if not is_lazy(self.weight):
+            super().reset_parameters()
+
+    def extra_repr(self) -> str:
+        return f"-1, {self.out_channels}, dropout={self.dropout}"
+
+
+def input_layer(in_channels: int, out_channels: int, dropout: float) -> InputLayer:
+    """With `in_channels=-1`, the first call decides that width."""
+    if in_channels == -1:
+        return _LazyInputLayer(out_channels, dropout)
+    check_positive(in_channels=in_channels)
+    return InputLayer(in_channels, out_channels, dropout)

@@ -1,4 +1,4 @@
-"""What GATConv and GATv2Conv share around the attention kernels."""
+"""What the attention layers share around the attention kernels."""
 
 from __future__ import annotations
 
@@ -9,17 +9,14 @@ import torch_geometric
 from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
-from torch_geometric.utils import add_self_loops, remove_self_loops, scatter
+from torch_geometric.utils import scatter
 
-from nasc_kernels.graph import Graph
 from nasc_kernels.graph.pattern import (
     Edges,
     Loops,
     Sizes,
-    count_edges,
     count_loops,
     edge_tensor,
-    for_pyg,
     is_adjacency,
     own_size,
     read_edges,
@@ -33,7 +30,8 @@ from nasc_kernels.nn.routing import (
     reversed_bipartite,
     takes_mean,
 )
-from nasc_kernels.ops.attention import attend
+from nasc_kernels.nn.tap import tap_of
+from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM, attend, in_pyg_order
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.replay import as_in_forward
 
@@ -118,6 +116,13 @@ class EdgeAttention:
         checks.check_beside("edge_attr", edge_attr, self.x_src, (None, lin.weight.size(1)))
         return lin.weight.T
 
+    def projected_features(self, edge_attr: Tensor) -> tuple[Tensor, Tensor | None]:
+        """For GATv2's score: few features with their projection, or else `lin_edge` of them."""
+        edge_attr = self.features(edge_attr)
+        is_narrow = 0 < edge_attr.size(1) <= MAX_PROJECTED_EDGE_DIM
+        projection = self.projection(edge_attr) if is_narrow else None
+        return self.conv.lin_edge(edge_attr) if projection is None else edge_attr, projection
+
     def run(
         self,
         key_src: Tensor | None,
@@ -129,8 +134,8 @@ class EdgeAttention:
         returns: bool | None,
     ) -> Attended:
         """Aggregate, then join the heads and add the residual and the bias, as PyG does."""
-        conv, heads = self.conv, self.x_src.shape[1:]
-        in_kernel = conv.concat and not takes_mean(conv)
+        conv, heads, tap = self.conv, self.x_src.shape[1:], tap_of(self.conv)
+        in_kernel = conv.concat and not takes_mean(conv) and tap is None
         out, weights = attend(
             self.x_src,
             key_src,
@@ -147,11 +152,13 @@ class EdgeAttention:
         )
         if takes_mean(conv):
             out = (out / self._degree().clamp(min=1).view(-1, 1, 1)).to(out.dtype)
+        if tap is not None:
+            tap.results.append(out)
         out = out.flatten(1) if conv.concat else out.mean(dim=1)
         if not in_kernel:
             out = out if res is None else out + res
             out = out if conv.bias is None else out + conv.bias
-        return out if weights is None else (out, self._in_pyg_order(weights))
+        return out if weights is None else (out, in_pyg_order(self.given, self.pattern, weights))
 
     def _degree(self) -> Tensor:
         ends = edge_tensor(self.pattern.edges)
@@ -161,12 +168,3 @@ class EdgeAttention:
             counts = counts * (ends[0] != ends[1])
             degree[: count_loops(self.pattern)] = 1
         return degree.index_add(0, ends[0 if self.pattern.flip else 1], counts)
-
-    def _in_pyg_order(self, weights: Tensor) -> tuple[Edges, Tensor]:
-        edge_index = for_pyg(self.given) if isinstance(self.given, Graph) else self.given
-        if not self.conv.add_self_loops:
-            return edge_index, weights
-        num_edges = count_edges(self.pattern)
-        edge_index, kept = remove_self_loops(edge_index, weights[:num_edges])
-        edge_index, _ = add_self_loops(edge_index, num_nodes=count_loops(self.pattern))
-        return edge_index, torch.cat([kept, weights[num_edges:]])

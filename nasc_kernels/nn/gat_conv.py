@@ -64,7 +64,9 @@ class GATConv(pyg.GATConv):
         returns: bool | None,
     ) -> Attended:
         reason = attention_reason(self, x, edge_index, edge_attr, returns, size)
-        if (stock := falls_back(self, pyg.GATConv, x, edge_index, reason)) is not None:
+        if (
+            stock := falls_back(self, pyg.GATConv, x, edge_index, reason, feeds_tap=True)
+        ) is not None:
             edge_index, size = sized_for_pyg(self, x, edge_index, size)
             return pyg.GATConv.forward(stock, x, edge_index, edge_attr, size, returns)
         sources, targets = sides(x)

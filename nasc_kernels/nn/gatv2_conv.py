@@ -19,7 +19,6 @@ from nasc_kernels.nn.routing import (
     sized_for_pyg,
     stock_forward,
 )
-from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM
 
 
 class GATv2Conv(pyg.GATv2Conv):
@@ -50,7 +49,9 @@ class GATv2Conv(pyg.GATv2Conv):
         self, x: NodeFeatures, edge_index: Edges, edge_attr: Tensor | None, returns: bool | None
     ) -> Attended:
         reason = attention_reason(self, x, edge_index, edge_attr, returns)
-        if (stock := falls_back(self, pyg.GATv2Conv, x, edge_index, reason)) is not None:
+        if (
+            stock := falls_back(self, pyg.GATv2Conv, x, edge_index, reason, feeds_tap=True)
+        ) is not None:
             edge_index, _ = sized_for_pyg(self, x, edge_index)
             return pyg.GATv2Conv.forward(stock, x, edge_index, edge_attr, returns)
         sources, targets = sides(x)
@@ -67,9 +68,5 @@ class GATv2Conv(pyg.GATv2Conv):
         call = EdgeAttention(self, x_src, x_dst, edge_index)
         edge_proj = None
         if edge_attr is not None:
-            edge_attr = call.features(edge_attr)
-            if 0 < edge_attr.size(1) <= MAX_PROJECTED_EDGE_DIM:
-                edge_proj = call.projection(edge_attr)
-            if edge_proj is None:
-                edge_attr = self.lin_edge(edge_attr)
+            edge_attr, edge_proj = call.projected_features(edge_attr)
         return call.run(None, x_dst, self.att, edge_attr, edge_proj, res, returns)

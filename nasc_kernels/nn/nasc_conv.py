@@ -1,46 +1,29 @@
 """NASC: a graph convolution with a neighbour-aware skip connection."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.nn import Linear, MessagePassing
-from torch_geometric.nn.conv.gcn_conv import gcn_norm
-from torch_geometric.nn.resolver import activation_resolver, normalization_resolver
-from torch_geometric.typing import OptTensor
+from torch_geometric.nn import Linear
 
-from nasc_kernels.graph.matrix import make_matrix
-from nasc_kernels.graph.pattern import (
-    Edges,
-    Loops,
-    as_edge_index,
-    read_edges,
-    without_size,
-)
-from nasc_kernels.nn.blocks import padded_to, target_features
-from nasc_kernels.nn.linear import (
-    is_plain_linear,
-    is_plain_relu,
-    products_are_plain,
-    project,
-)
-from nasc_kernels.nn.routing import (
-    NodeFeatures,
-    falls_back,
-    is_flipped,
-    sides,
-)
-from nasc_kernels.ops.epilogue import epilogue
+from nasc_kernels.graph.matrix import Matrix
+from nasc_kernels.graph.pattern import Edges, without_size
+from nasc_kernels.nn.blocks import Widths, materialise, pair_of, target_features, widths_of
+from nasc_kernels.nn.linear import is_plain_relu, products_are_plain, project
+from nasc_kernels.nn.neighbours import Neighbours, aggregate_in_pyg, checked_sides, matrix_of
+from nasc_kernels.nn.norms import Batch, BatchSize
+from nasc_kernels.nn.routing import NodeFeatures, falls_back, is_flipped, sides
+from nasc_kernels.nn.skip_layer import Activation, SkipLayer
 from nasc_kernels.ops.nasc_layer import nasc_layer
-from nasc_kernels.ops.nasc_propagate import propagate_with_skip, shares_of
-from nasc_kernels.ops.skip import Shares, SkipArgs, skip_args, split_sides, targets_of
+from nasc_kernels.ops.nasc_propagate import propagate_with_skip
+from nasc_kernels.ops.skip import skip_args, targets_of
 from nasc_kernels.ops.spmm import propagate
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.replay import as_in_forward
 
 
-class NASCConv(MessagePassing):
+class NASCConv(SkipLayer):
     """The layer of Sancak, Balın and Çatalyürek's neighbour-aware skip connections.
 
     ::
@@ -51,8 +34,9 @@ class NASCConv(MessagePassing):
         out = y + α x + (1 − α) h
 
     Args:
-        in_channels: The width of `x`.
-        out_channels: The width of `y`; by default `in_channels`. Where the two differ and `dense`
+        in_channels: The width of `x`; -1 to take it from the first call; or a (source, target)
+            pair. Where the two sides differ, h reaches the skip term through `lin_match`.
+        out_channels: The width of `y`; by default the targets'. Where the two differ and `dense`
             is off, the skip term passes through the bias-free `lin_skip`.
         alpha: "node" learns one α a node and "channel" one a node and channel. A number is a
             fixed α, and None gives the unweighted `y + x + h`.
@@ -64,6 +48,10 @@ class NASCConv(MessagePassing):
         norm: A normalisation's name, such as "batch_norm", or a module, or None.
         dropout: The rate of dropout on `y`.
         normalize: If off, `edge_weight` is Â as it stands and no loops are added.
+        add_self_loops: Whether the "gcn" backbone adds loops. Turn it off between two node types:
+            given a pair, each edge is then divided by the roots of its two ends' degrees.
+        flow: "target_to_source" reverses the edges, as in PyG.
+        norm_kwargs, act_kwargs: Further arguments for a `norm` or `act` that is given by name.
 
     Shapes:
         `x` is `[nodes, in_channels]` or a (source, target) pair. With one tensor and a `Graph` or
@@ -71,87 +59,88 @@ class NASCConv(MessagePassing):
         `[targets, out_channels]`, and `in_channels` wider if `dense` has a skip term to append.
     """
 
+    # propagate_type: (x: Tensor, edge_weight: OptTensor)
+
     def __init__(
         self,
-        in_channels: int,
+        in_channels: Widths,
         out_channels: int | None = None,
         *,
         alpha: str | float | None = "node",
         backbone: str = "gcn",
         skip: str = "nasc",
         dense: bool = False,
-        act: str | Callable[[Tensor], Tensor] | None = "relu",
+        act: Activation = "relu",
         norm: str | torch.nn.Module | None = None,
         dropout: float = 0.0,
         normalize: bool = True,
+        add_self_loops: bool = True,
+        flow: str = "source_to_target",
+        norm_kwargs: dict[str, Any] | None = None,
+        act_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        out_channels = in_channels if out_channels is None else out_channels
-        checks.check_width("in_channels", in_channels)
-        checks.check_width("out_channels", out_channels)
         checks.check_choice("backbone", backbone, ("gcn", "sage"))
-        checks.check_choice("skip", skip, ("nasc", "res", "none"))
-        checks.check_fraction("dropout", dropout)
-        if isinstance(alpha, str):
-            checks.check_choice("alpha", alpha, ("node", "channel"))
-        elif alpha is not None:
-            checks.check_fraction("alpha", alpha)
-        super().__init__(aggr="mean" if backbone == "sage" and normalize else "sum")
-        self.in_channels, self.out_channels = in_channels, out_channels
-        self.alpha, self.backbone, self.skip, self.dense = alpha, backbone, skip, dense
-        self.dropout, self.normalize = dropout, normalize
+        aggr = "mean" if backbone == "sage" and normalize else "sum"
+        super().__init__(in_channels, out_channels, alpha, skip, dense, dropout, aggr, flow)
+        self.backbone, self.normalize, self._wants_loops = backbone, normalize, add_self_loops
+        sources, targets = pair_of(in_channels)
+        self.lin = Linear(sources, self.out_channels)
+        has_root = backbone == "sage"
+        self.lin_root = Linear(targets, self.out_channels, bias=False) if has_root else None
+        self._add_modules(sources, norm, norm_kwargs, act, act_kwargs)
 
-        def linear(wanted: bool, inputs: int, outputs: int) -> Linear | None:
-            return Linear(inputs, outputs, bias=False) if wanted else None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_wants_loops" not in state:  # A pickle of format version 1.
+            self._wants_loops, self.lin_match = True, None
 
-        gated = skip == "nasc" and isinstance(alpha, str)
-        projected = skip != "none" and not dense and in_channels != out_channels
-        self.lin = Linear(in_channels, out_channels)
-        self.lin_root = linear(backbone == "sage", in_channels, out_channels)
-        self.lin_gate = linear(gated, 2 * in_channels, 1 if alpha == "node" else in_channels)
-        self.lin_skip = linear(projected, in_channels, out_channels)
-        self.norm = None if norm is None else normalization_resolver(norm, out_channels)
-        self.act = None if act is None else activation_resolver(act)
+    @property
+    def add_self_loops(self) -> bool:
+        """Whether loops are added. PyG reads this to refuse loops between two node types."""
+        return self._wants_loops and self.backbone == "gcn" and self.normalize
 
-    def reset_parameters(self) -> None:
-        for module in self.children():
-            if hasattr(module, "reset_parameters"):
-                module.reset_parameters()
+    @add_self_loops.setter
+    def add_self_loops(self, wanted: bool) -> None:
+        self._wants_loops = wanted
 
     def forward(
-        self, x: NodeFeatures, edge_index: Edges, edge_weight: Tensor | None = None
-    ) -> Tensor:
+        self,
+        x: NodeFeatures,
+        edge_index: Edges,
+        edge_weight: Tensor | None = None,
+        batch: Batch = None,
+        batch_size: BatchSize = None,
+        return_alpha: bool = False,
+    ) -> Any:
+        """Run the layer.
+
+        Args:
+            batch, batch_size: Each node's graph and the number of graphs, for the norm.
+            return_alpha: Return `(out, α)`, where α is `[targets, 1]`, or with "channel" has the
+                targets' width.
+        """
         edge_index = without_size(edge_index)
-        plain_gate = as_in_forward("plain gate", self, is_plain_linear(self.lin_gate))
-        reason = None if plain_gate else "lin_gate is wrapped or has hooks"
+        if return_alpha:
+            self._check_has_alpha()
+        if self._is_lazy():
+            sources, targets = widths_of(self.in_channels, *sides(x))
+            self._set_widths(sources, targets, sources)
+        reason = None if self._has_plain_gate() else "lin_gate is wrapped or has hooks"
         if (stock := falls_back(self, NASCConv, x, edge_index, reason)) is not None:
-            return NASCConv._unfused(stock, x, edge_index, edge_weight)
-        x_src, x_dst = split_sides(x)
-        checks.check_beside("x", x_src, x_src, (None, self.in_channels))
-        sym = self.normalize and self.backbone == "gcn"
-        loops: Loops = "complete" if sym else "keep"
-        pattern, stored = read_edges(edge_index, x_src, x_dst, None, is_flipped(self), loops)
-        self._check_sides(pattern.num_sources, pattern.num_targets)
-        weight = stored if edge_weight is None else edge_weight
-        matrix = make_matrix(pattern, x_src, weight, sym=sym, mean=self.normalize and not sym)
-        args = skip_args(x_src, x_dst, matrix, self._shares())
-
-        relu, is_one_op = as_in_forward("steps", self, self._steps(x_src))
-        dropout = self.dropout if self.training else 0.0
-        if is_one_op:
-            lin, root = self.lin, None if self.lin_root is None else self.lin_root.weight
-            return nasc_layer(
-                args, lin.weight, root_weight=root, bias=lin.bias, relu=relu, dropout=dropout
-            )
-
-        h, skip = self._propagate_and_skip(args)
-        y = self._transform(h, None if self.lin_root is None else targets_of(args), not relu)
-        if self.dense and skip is not None:
-            return torch.cat([epilogue(y, relu=relu, dropout=dropout), skip], dim=1)
-        skip = skip if self.lin_skip is None else self.lin_skip(skip)
-        return epilogue(y, relu=relu, dropout=dropout, addend=skip)
-
-    def message(self, x_j: Tensor, edge_weight: OptTensor) -> Tensor:
-        return x_j if edge_weight is None else edge_weight.view(-1, 1).to(x_j.dtype) * x_j
+            x_src, x_dst = (x, None) if isinstance(x, Tensor) else sides(x)
+            h = aggregate_in_pyg(stock, self._neighbours(), x_src, x_dst, edge_index, edge_weight)
+            x_dst = target_features(x_src, x_dst, edge_index, is_flipped(self))
+            out, alpha = self._plainly(self._linear(h, x_dst), x_dst, h, batch, batch_size)
+            return (out, alpha) if return_alpha else out
+        x_src, x_dst = checked_sides(x, self.in_channels)
+        matrix = matrix_of(self._neighbours(), x_src, x_dst, edge_index, edge_weight)
+        if not return_alpha and not isinstance(self.in_channels, (tuple, list)):
+            return self._fused(x_src, x_dst, matrix, batch, batch_size)
+        h = propagate(x_src, matrix)
+        x_dst = target_features(x_src, x_dst, edge_index, is_flipped(self))
+        skip, alpha = self._skip_term(x_dst, h)
+        out = self._joined(self._linear(h, x_dst), skip, batch, batch_size)
+        return (out, alpha) if return_alpha else out
 
     def __repr__(self) -> str:
         return (
@@ -159,19 +148,28 @@ class NASCConv(MessagePassing):
             f"alpha={self.alpha!r}, backbone={self.backbone!r}, skip={self.skip!r})"
         )
 
-    def _shares(self) -> Shares:
-        if self.skip != "nasc":
-            return float(self.skip == "res"), 0.0
-        return shares_of(
-            cast("float | None", self.alpha) if self.lin_gate is None else self.lin_gate.weight
-        )
+    def _neighbours(self) -> Neighbours:
+        norm = None if not self.normalize else "sym" if self.backbone == "gcn" else "mean"
+        return Neighbours(norm, self.add_self_loops, is_flipped(self))
 
-    def _check_sides(self, num_sources: int, num_targets: int) -> None:
-        if self.normalize and self.backbone == "gcn" and num_targets > num_sources:
-            raise ValueError(
-                f"backbone='gcn' takes the targets to be the first sources, but there are "
-                f"{num_targets} targets and {num_sources} sources; use backbone='sage'"
+    def _fused(
+        self, x_src: Tensor, x_dst: Tensor | None, matrix: Matrix, batch: Batch, size: BatchSize
+    ) -> Tensor:
+        """Both sides have one width, so the gate runs in the propagation's kernel."""
+        args = skip_args(x_src, x_dst, matrix, self._shares())
+        relu, is_one_op = as_in_forward("steps", self, self._steps(x_src))
+        if is_one_op:
+            lin, root = self.lin, None if self.lin_root is None else self.lin_root.weight
+            return nasc_layer(
+                args, lin.weight, root_weight=root, bias=lin.bias, relu=relu, dropout=self._rate()
             )
+        skip: Tensor | None
+        if self.skip == "nasc":
+            h, skip = propagate_with_skip(args)
+        else:
+            h, skip = propagate(x_src, matrix), targets_of(args) if self.skip == "res" else None
+        y = self._linear(h, None if self.lin_root is None else targets_of(args))
+        return self._joined(y, skip, batch, size)
 
     def _steps(self, x: Tensor) -> tuple[bool, bool]:
         """Whether the activation is a plain ReLU, and whether nothing stands between the steps."""
@@ -180,50 +178,16 @@ class NASCConv(MessagePassing):
         direct = direct and (relu or self.act is None)
         return relu, direct and products_are_plain(x, self.lin, self.lin_root)
 
-    def _propagate_and_skip(self, args: SkipArgs) -> tuple[Tensor, Tensor | None]:
-        if self.skip == "nasc":
-            return propagate_with_skip(args)
-        h = propagate(args.x, args.matrix)
-        return h, targets_of(args) if self.skip == "res" else None
-
-    def _transform(self, h: Tensor, x_dst: Tensor | None, with_act: bool) -> Tensor:
+    def _linear(self, h: Tensor, x_dst: Tensor | None) -> Tensor:
         y = project(self.lin, h)
-        if self.lin_root is not None and x_dst is not None:
-            y = y + project(self.lin_root, x_dst)
-        if self.norm is not None:
-            y = self.norm(y)
-        return self.act(y) if with_act and self.act is not None else y
+        return y if self.lin_root is None or x_dst is None else y + project(self.lin_root, x_dst)
 
-    def _unfused(self, x: NodeFeatures, edge_index: Edges, edge_weight: Tensor | None) -> Tensor:
-        """The same function through PyG's message passing, for its hooks and explainers."""
-        x_src, x_dst = (x, None) if isinstance(x, Tensor) else sides(x)
-        if x_src.dim() < 2 or not x_src.is_floating_point():
-            checks.check_features("x", x_src)
-        x_dst = target_features(x_src, x_dst, edge_index, is_flipped(self))
-        self._check_sides(x_src.size(-2), x_dst.size(-2))
-        edge_index, stored = as_edge_index(edge_index)
-        edge_weight, padded = (
-            stored if edge_weight is None else edge_weight,
-            padded_to(x_src, x_dst),
-        )
-        if self.backbone == "gcn" and self.normalize:
-            edge_index, edge_weight = gcn_norm(
-                edge_index, edge_weight, padded.size(-2), flow=self.flow, dtype=x_src.dtype
-            )
-        # propagate_type: (x: Tensor, edge_weight: OptTensor)
-        h = self.propagate(edge_index, x=padded, edge_weight=edge_weight)[..., : x_dst.size(-2), :]
+    def _set_widths(self, sources: int, targets: int, h_channels: int) -> None:
+        materialise(self.lin, sources)
+        materialise(self.lin_root, targets)
+        super()._set_widths(sources, targets, h_channels)
 
-        y = torch.nn.functional.dropout(
-            self._transform(h, x_dst, True), self.dropout, self.training
-        )
-        if self.skip == "none":
-            return y
-        if self.lin_gate is None:
-            x_share, h_share = self._shares()
-        else:
-            x_share = self.lin_gate(torch.cat([x_dst, h], dim=-1)).sigmoid()
-            h_share = 1 - x_share
-        skip = x_share * x_dst + h_share * h
-        if self.dense:
-            return torch.cat([y, skip], dim=-1)
-        return y + (skip if self.lin_skip is None else self.lin_skip(skip))
+    def _stored_widths(self, width_of: Callable[[str], int | None]) -> tuple[int, int, int] | None:
+        sources = width_of("lin")
+        targets = width_of("lin_root") or self._stored_target_width(width_of)
+        return (sources, targets, sources) if sources and targets else None

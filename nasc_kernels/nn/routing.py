@@ -26,6 +26,7 @@ from nasc_kernels.messages.evaluation import record_for
 from nasc_kernels.messages.passing import acts_as, pass_messages, pyg_only_reason
 from nasc_kernels.messages.plans import is_pygs, plan_for
 from nasc_kernels.nn.linear import project
+from nasc_kernels.nn.tap import tap_of
 from nasc_kernels.runtime.checks import FLOATS
 from nasc_kernels.runtime.compat import in_transform, portable_reason
 from nasc_kernels.runtime.replay import as_in_forward
@@ -35,7 +36,15 @@ NodeFeatures = Tensor | Sequence[Tensor | None]  # Of all nodes, or of the sourc
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 _DRIVERS = ("propagate", "edge_updater")
 # The reasons that do not keep a layer without a twin off the kernels.
-_FOR_ANY_LAYER = ("aggr is", "message is", "aggregate is", "update is", "x has 3", "x has 4")
+_FOR_ANY_LAYER = (
+    "aggr is",
+    "message is",
+    "aggregate is",
+    "update is",
+    "x has 3",
+    "x has 4",
+    "tapped",
+)
 
 
 def falls_back(
@@ -45,18 +54,21 @@ def falls_back(
     edge_index: Edges,
     own_reason: str | None = None,
     may_defer: bool = True,
+    feeds_tap: bool = False,
 ) -> Any:
     """None if this call runs on the layer's own kernels, and otherwise the `self` for PyG's code.
 
     That is the layer, and the reason is recorded, unless its messages may still reach a kernel.
     `base` is the class whose message passing the kernels compute, and `own_reason` a reason that
     only this kind of layer has. Options can change after construction, so each call asks anew.
+    With `feeds_tap`, the layer's own kernels can give its aggregate to a `Tap`.
     """
     reason = (
         portable_reason()
-        or as_in_forward("reason", conv, _layer_reason(conv, base))
+        or as_in_forward("reason", conv, layer_reason(conv, base))
         or _input_reason(conv, x, edge_index)
         or own_reason
+        or (None if feeds_tap or tap_of(conv) is None else "tapped for its aggregate")
     )
     if reason is None:
         return None
@@ -138,18 +150,24 @@ class _Through:
 
     def __getattr__(self, name: str) -> Any:
         conv = vars(self)["conv"]
-        if name not in ("propagate", "edge_updater") or name in vars(conv):
+        tap = tap_of(conv) if name == "propagate" else None
+        if name not in _DRIVERS or (name in vars(conv) and (tap is None or tap.shadowed)):
             value = getattr(conv, name)
             return partial(project, value) if isinstance(value, Linear) else value
         cls: type = type(conv)
         plan, stock = plan_for(cls), getattr(cls, name)
-        return lambda *args, **kwargs: pass_messages(conv, plan, name, stock, args, kwargs)
+
+        def drive(*args: Any, **kwargs: Any) -> Any:
+            result = pass_messages(conv, plan, name, stock, args, kwargs)
+            return result if tap is None else tap.keep(result)
+
+        return drive
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(vars(self)["conv"], name, value)
 
 
-def _layer_reason(conv: MessagePassing, base: type) -> str | None:
+def layer_reason(conv: MessagePassing, base: type) -> str | None:
     if reason := pyg_only_reason(conv):
         return reason
     aggregation, cls, own = conv.aggr_module, type(conv), conv.__dict__

@@ -5,6 +5,7 @@ from nasc_kernels.ops.attention import gat_aggregate, gatv2_aggregate
 from nasc_kernels.ops.edge_dot import edge_dot
 from nasc_kernels.ops.messages import edge_aggregate
 from nasc_kernels.ops.nasc_propagate import nasc_propagate
+from nasc_kernels.ops.skip_mix import skip_mix
 from nasc_kernels.ops.spmm import spmm
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "gat_aggregate",
     "gatv2_aggregate",
     "nasc_propagate",
+    "skip_mix",
     "spmm",
 ]

@@ -7,21 +7,26 @@ sum. Nothing of size edges × channels is stored, and the output is not saved.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch_geometric.utils import scatter, softmax
+from torch_geometric.utils import add_self_loops, remove_self_loops, scatter, softmax
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Attention, Backend, cast, wide_dtype
+from nasc_kernels.graph import Graph
 from nasc_kernels.graph.pattern import (
     Edges,
     Pattern,
+    as_edge_index,
     check_pattern,
     count_edges,
     count_loops,
+    edge_tensor,
+    for_pyg,
+    is_adjacency,
     read_edges,
 )
 from nasc_kernels.graph.prepare import looked_up, prepare_pattern
@@ -46,7 +51,8 @@ def gatv2_aggregate(
     dropout: float = 0.0,
     self_loops: bool = True,
     bias: Tensor | None = None,
-) -> Tensor:
+    return_attention_weights: bool = False,
+) -> Any:
     """GATv2's aggregation: `out[i] = Σ_j softmax_j(att · LeakyReLU(x_src[j] + x_dst[i])) x_src[j]`.
 
     Args:
@@ -59,12 +65,18 @@ def gatv2_aggregate(
         self_loops: Whether to replace the graph's loops with one on each of the first
             min(sources, targets) nodes.
         bias: `[heads * channels]`, added to the result.
+        return_attention_weights: As in PyG, return `(out, (edge_index, weights))`: the edges with
+            their loops replaced, and the `[edges, heads]` weights after dropout.
 
     Returns:
         `[targets, heads, channels]`, in the wider of the dtypes of `x_src` and `att`.
     """
     pattern = _read(edge_index, x_src, "x_dst", x_dst, _AXES, self_loops)
-    return attend(x_src, None, x_dst, att, pattern, negative_slope, dropout, bias=bias)[0]
+    operands, returns = (x_src, None, x_dst, att), bool(return_attention_weights)
+    out, weights = attend(
+        *operands, pattern, negative_slope, dropout, bias=bias, with_weights=returns
+    )
+    return out if weights is None else (out, in_pyg_order(edge_index, pattern, weights))
 
 
 def gat_aggregate(
@@ -77,14 +89,31 @@ def gat_aggregate(
     dropout: float = 0.0,
     self_loops: bool = True,
     bias: Tensor | None = None,
-) -> Tensor:
+    return_attention_weights: bool = False,
+) -> Any:
     """GAT's aggregation: `out[i] = Σ_j softmax_j(LeakyReLU(score_src[j] + score_dst[i])) x_src[j]`.
 
     `score_src` is `[sources, heads]` and `score_dst` is `[targets, heads]`. The rest is as in
     `gatv2_aggregate`.
     """
     pattern = _read(edge_index, x_src, "score_dst", score_dst, _AXES[:2], self_loops)
-    return attend(x_src, score_src, score_dst, None, pattern, negative_slope, dropout, bias=bias)[0]
+    operands, returns = (x_src, score_src, score_dst, None), bool(return_attention_weights)
+    out, weights = attend(
+        *operands, pattern, negative_slope, dropout, bias=bias, with_weights=returns
+    )
+    return out if weights is None else (out, in_pyg_order(edge_index, pattern, weights))
+
+
+def in_pyg_order(given: Edges, pattern: Pattern, weights: Tensor) -> tuple[Edges, Tensor]:
+    """The edges and `attend`'s weights, with the added loops after the edges that are no loops."""
+    edges = for_pyg(given) if isinstance(given, Graph) else given
+    edges = as_edge_index(edges)[0] if is_adjacency(edges) else edges
+    if pattern.loops == "keep":
+        return edges, weights
+    num_edges = count_edges(pattern)
+    edges, kept = remove_self_loops(edges, weights[:num_edges])
+    edges, _ = add_self_loops(edges, num_nodes=count_loops(pattern))
+    return edges, torch.cat([kept, weights[num_edges:]])
 
 
 def _read(
@@ -252,7 +281,12 @@ def _portable(a: _Args) -> Tensors:
     weights = softmax(score, targets, num_nodes=a.pattern.num_targets)
     weights = functional.dropout(weights, a.p, a.seed is not None)
     out = scatter(x_j * weights.unsqueeze(2), targets, 0, a.pattern.num_targets)
-    return (out if a.bias is None else out + a.bias.view(out.shape[1:])).to(a.out_dtype), None
+    out = (out if a.bias is None else out + a.bias.view(out.shape[1:])).to(a.out_dtype)
+    if not a.with_weights or a.pattern.loops == "keep":
+        return out, weights if a.with_weights else None
+    ends = edge_tensor(a.pattern.edges)
+    is_used = functional.pad((ends[0] != ends[1]).long(), (0, count_loops(a.pattern)), value=1)
+    return out, functional.pad(weights, (0, 0, 1, 0))[is_used.cumsum(0) * is_used]
 
 
 def _backward(

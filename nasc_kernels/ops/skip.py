@@ -7,7 +7,7 @@ of `x`, and their gradient is summed in the transposed propagation instead of by
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -28,6 +28,19 @@ from nasc_kernels.runtime.op import Grads, Output
 Shares = Tensor | tuple[float, float]
 
 
+class Mixing(Protocol):
+    """The arguments of an op that say how x and h are mixed."""
+
+    @property
+    def gate(self) -> Tensor | None: ...
+
+    @property
+    def x_share(self) -> float: ...
+
+    @property
+    def h_share(self) -> float: ...
+
+
 class SkipArgs(NamedTuple):
     x: Tensor
     x_dst: Tensor | None
@@ -38,13 +51,15 @@ class SkipArgs(NamedTuple):
     backend: str
 
 
-def split_sides(x: Tensor | Sequence[Tensor | None]) -> tuple[Tensor, Tensor | None]:
+def split_sides(
+    x: Tensor | Sequence[Tensor | None], dst_width: int | None = None
+) -> tuple[Tensor, Tensor | None]:
     """The checked features of the sources, and of the targets if those are given apart."""
     if isinstance(x, (tuple, list)) and len(x) != 2:
         raise ValueError(f"x must be a tensor or a (source, target) pair, got {len(x)} items")
     x_src, x_dst = x if isinstance(x, (tuple, list)) else (x, None)
     checks.check_features("x", x_src)
-    checks.check_optional("x[1]", x_dst, x_src, (None, x_src.size(1)), (x_src.dtype,))
+    checks.check_optional("x[1]", x_dst, x_src, (None, dst_width or x_src.size(1)), (x_src.dtype,))
     return x_src, x_dst
 
 
@@ -59,17 +74,22 @@ def check_first_rows(num_targets: int, num_sources: int) -> None:
 
 def skip_args(x: Tensor, x_dst: Tensor | None, matrix: Matrix, shares: Shares) -> SkipArgs:
     """Put features from `split_sides`, and the matrix that was read with them, in order."""
-    width = x.size(1)
     if x_dst is None:
         check_first_rows(matrix.pattern.num_targets, x.size(0))
-    gate = None
-    if isinstance(shares, Tensor):
-        checks.check_beside("alpha", shares, x, (None, 2 * width))
-        if shares.size(0) != 1 and shares.size(0) != width:
-            raise ValueError(f"alpha must have 1 or {width} rows, got {list(shares.shape)}")
-        gate = cast(shares, wide_dtype(x.dtype) if shares.size(0) == 1 else x.dtype)
-        shares = (0.0, 0.0)
-    return SkipArgs(x, None if x_dst is x else x_dst, gate, matrix, *shares, backends.chosen())
+    gate, x_share, h_share = as_gate(shares, x)
+    x_dst = None if x_dst is x else x_dst
+    return SkipArgs(x, x_dst, gate, matrix, x_share, h_share, backends.chosen())
+
+
+def as_gate(shares: Shares, x: Tensor) -> tuple[Tensor | None, float, float]:
+    """The checked gate in the dtype that the kernels take, and the constant shares."""
+    if not isinstance(shares, Tensor):
+        return None, shares[0], shares[1]
+    width = x.size(1)
+    checks.check_beside("alpha", shares, x, (None, 2 * width))
+    if shares.size(0) != 1 and shares.size(0) != width:
+        raise ValueError(f"alpha must have 1 or {width} rows, got {list(shares.shape)}")
+    return cast(shares, wide_dtype(x.dtype) if shares.size(0) == 1 else x.dtype), 0.0, 0.0
 
 
 def check_skip_args(a: SkipArgs) -> None:
@@ -80,10 +100,14 @@ def check_skip_args(a: SkipArgs) -> None:
     checks.check_optional("x_dst", a.x_dst, a.x, (rows, width), (a.x.dtype,))
     if a.x_dst is None:
         check_first_rows(rows, a.x.size(0))
+    check_gate(a, a.x)
+
+
+def check_gate(a: Mixing, x: Tensor) -> None:
     if a.gate is not None:
-        by_node = a.gate.shape[:1] == (1,)
-        dtype = wide_dtype(a.x.dtype) if by_node else a.x.dtype
-        checks.check_beside("gate", a.gate, a.x, (1 if by_node else width, 2 * width), (dtype,))
+        by_node, width = a.gate.shape[:1] == (1,), x.size(1)
+        dtype = wide_dtype(x.dtype) if by_node else x.dtype
+        checks.check_beside("gate", a.gate, x, (1 if by_node else width, 2 * width), (dtype,))
         if a.x_share or a.h_share:
             raise ValueError("x_share and h_share must be 0 beside a gate")
 
@@ -103,10 +127,22 @@ def h_output(a: SkipArgs) -> Output:
 
 
 def logits_output(a: SkipArgs) -> Output | None:
-    if a.gate is None:
+    return gate_output(a.gate, a.matrix.pattern.num_targets)
+
+
+def gate_output(gate: Tensor | None, rows: int) -> Output | None:
+    if gate is None:
         return None
-    by_channel = () if a.gate.size(0) == 1 else a.gate.shape[:1]
-    return Output((a.matrix.pattern.num_targets, *by_channel), a.gate.dtype)
+    return Output((rows, *(() if gate.size(0) == 1 else gate.shape[:1])), gate.dtype)
+
+
+def gate_logits(backend: Backend, gate: Tensor, x: Tensor, h: Tensor) -> Tensor:
+    """`[x, h] gateᵀ`, without the last axis for a gate a node."""
+    gate_x, gate_h = gate.chunk(2, dim=1)
+    if gate.size(0) == 1:
+        return torch.addmv(x.to(gate.dtype) @ gate_x[0], h.to(gate.dtype), gate_h[0])
+    logits = product(backend, x, gate_x.T)
+    return product(backend, h, gate_h.T, logits, out=logits)
 
 
 def propagate_and_gate(
@@ -120,9 +156,7 @@ def propagate_and_gate(
         gate = None if a.gate is None else a.gate.view(-1)
         return backend.propagate_mix(*form, a.x, x_dst, gate, a.x_share, a.h_share, with_skip)
     h = backend.propagate(*form, a.x, a.x.dtype)
-    gate_x, gate_h = a.gate.chunk(2, dim=1)
-    logits = product(backend, x_dst, gate_x.T)
-    logits = product(backend, h, gate_h.T, logits, out=logits)
+    logits = gate_logits(backend, a.gate, x_dst, h)
     return h, torch.lerp(h, x_dst, logits.sigmoid()) if with_skip else None, logits
 
 
@@ -145,12 +179,12 @@ def grad_buffers(a: SkipArgs) -> tuple[Tensor, Tensor]:
 
 def mix_backward(
     backend: Backend,
-    a: SkipArgs,
+    a: Mixing,
     mix: Mix,
     grad_skip: Tensor,
     grad_h: Tensor | None,
     reuse_h: Tensor | None,
-    reuse_x: Tensor,
+    reuse_x: Tensor | None,
 ) -> RowGrads:
     """Pass the skip term's gradient back to h, the targets' features and the gate."""
     if a.gate is None:

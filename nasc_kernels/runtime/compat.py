@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from types import FrameType, SimpleNamespace
@@ -290,6 +290,20 @@ def message_hooks(conv: MessagePassing) -> str | None:
         if stored[kind]:
             return kind[1:]
     return None
+
+
+def take_attention_hooks(conv: MessagePassing) -> dict[int, Callable[..., Any]]:
+    """Remove and return the hooks with which `AttentionExplainer` reads a layer's weights."""
+    hooks = None if MISSING else conv._message_forward_hooks
+    if not hooks:
+        return {}
+    origin = "torch_geometric.explain.algorithm.attention_explainer"
+    own = [key for key, hook in hooks.items() if getattr(hook, "__module__", None) == origin]
+    return {key: hooks.pop(key) for key in own}
+
+
+def restore_message_hooks(conv: MessagePassing, hooks: dict[int, Callable[..., Any]]) -> None:
+    conv._message_forward_hooks.update(hooks)
 
 
 def gcn_cache_name(for_sparse_tensor: bool) -> str:

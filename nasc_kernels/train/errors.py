@@ -7,6 +7,10 @@ class InputError(ValueError):
     """A fault in the user's flags or files. The message says what to do about it."""
 
 
+class Diverged(InputError):
+    """A run's loss was not finite after its first epoch."""
+
+
 def summary(error: BaseException) -> str:
     """Another library's error in a few words, to be quoted inside our one line."""
     lines = str(error).strip().splitlines()

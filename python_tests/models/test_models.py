@@ -98,7 +98,9 @@ def test_sgformer_mixes_pygs_global_branch_with_nasc(is_dense):
         FEATURES, WIDTH, LAYERS, CLASSES, graph_weight=0.7, global_layers=2, heads=2, dense=is_dense
     )
     stock = SGModule(FEATURES, WIDTH, 2, 2, dropout=0.0)
-    stock.attns, stock.bns = model.attentions, model.norms
+    stock.bns = model.norms
+    for theirs, ours in zip(stock.attns, model.attentions, strict=True):
+        theirs.load_state_dict(ours.state_dict(keep_vars=True), assign=True)
     stock.fcs[0].load_state_dict({"weight": model.lin_in.weight.t(), "bias": model.lin_in.bias})
     x, edge_index = torch.randn(NODES, FEATURES, requires_grad=True), dense.edges()
     z = stock(x, torch.zeros(NODES, dtype=torch.long))

@@ -148,7 +148,7 @@ def test_reset_parameters_changes_every_weight():
     ("option", "value"),
     [
         *(("alpha", value) for value in ("edge", 1.5, True)),
-        *(("in_channels", value) for value in (0, -1, 2.0)),
+        *(("in_channels", value) for value in (0, -2, 2.0)),
         ("out_channels", 2**21),
         ("backbone", "gin"),
         ("skip", "dense"),

@@ -7,6 +7,7 @@ from nasc_kernels.graph.matrix import make_matrix
 from nasc_kernels.graph.pattern import read_edges
 from nasc_kernels.ops.attention import attend
 from nasc_kernels.ops.epilogue import epilogue
+from nasc_kernels.ops.skip_mix import mix
 from nasc_kernels.ops.spmm import propagate
 from nasc_kernels.runtime.registration import REGISTERED
 from python_tests.support import assert_accurate, leaves_of, running, small_graph
@@ -54,6 +55,8 @@ CALLS = {
         act="tanh",
         reduce="mean",
     ),
+    "skip_mix": lambda: mix(leaf(12, 5), leaf(12, 5), leaf(12, 5), leaf(1, 10), relu=True),
+    "skip_mix fixed": lambda: nk.ops.skip_mix(leaf(12, 5), leaf(12, 5), leaf(12, 5), 0.3),
     "edge_dot": lambda: nk.ops.edge_dot(leaf(12, 2, 3), leaf(12, 2, 3), INDEX),
     "attention gat": lambda: nk.ops.gat_aggregate(leaf(12, 2, 3), leaf(12, 2), leaf(12, 2), INDEX),
 }

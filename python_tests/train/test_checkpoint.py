@@ -10,7 +10,8 @@ import torch
 from nasc_kernels.train import cli, load_dataset, load_model
 from nasc_kernels.train.config import presets
 from nasc_kernels.train.loop import checkpoint, experiment
-from nasc_kernels.train.loop.run import Run, _flush_subnormals
+from nasc_kernels.train.loop.optimizer import _flush_subnormals
+from nasc_kernels.train.loop.run import Run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHORT = "--hidden 8 --layers 2 --runs 2 --epochs 6"

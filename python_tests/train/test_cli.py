@@ -9,6 +9,7 @@ import torch
 import nasc_kernels as nk
 from nasc_kernels.train import cli
 from nasc_kernels.train.config import presets
+from nasc_kernels.train.config.figures import paper_figure
 from nasc_kernels.train.config.settings import MODELS, Settings
 from nasc_kernels.train.data.datasets import CATALOGUE
 
@@ -29,7 +30,7 @@ def test_no_arguments_need_no_download_and_leave_no_files(capsys, tmp_path):
 @pytest.mark.slow
 def test_runs_as_a_module(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
-    command = [sys.executable, "-m", "nasc_kernels.train", "--dataset", "pokec"]
+    command = [sys.executable, "-m", "nasc_kernels.train", "--dataset", "twitch"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
 
@@ -48,6 +49,17 @@ def test_the_papers_figure_stands_beside_the_result(train, capsys, monkeypatch):
     monkeypatch.setattr(cli, "load_named", lambda *_: CATALOGUE["generated"].load(None))
     assert train("--model fdgatii --dataset Texas --runs 2 --epochs 1")["paper"] == 80.54
     assert capsys.readouterr().out.endswith("over 2 runs (paper: 80.54)\n")
+
+
+def test_a_run_reports_its_parameter_count(train, capsys):
+    (run,) = train("--model gcn --hidden 8 --runs 1 --epochs 1")["runs"]
+    assert run["parameters"] == (16 + 1) * 8 + (8 + 1) * 4
+    assert "172 parameters" in capsys.readouterr().out
+
+
+def test_an_unweighted_skip_term_at_depth_gets_a_warning(train):
+    with pytest.warns(UserWarning, match="try --alpha node"):
+        train("--alpha none --layers 8 --hidden 4 --runs 1 --epochs 1")
 
 
 def test_the_seed_decides_the_result(train):
@@ -88,23 +100,26 @@ def test_presets_are_the_papers_and_flags_override_them():
     [
         ({"model": "fdgatii"}, 87.79),
         ({"model": "gcnii", "variant": "eq10"}, 88.01),
-        ({"model": "sgformer-nasc"}, 85.1),
-        ({"skip": "none"}, 81.6),
-        ({"skip": "res"}, None),
+        ({"model": "sgformer-nasc", "split": "sgformer"}, 85.1),
+        ({"model": "gcn", "split": "sgformer"}, 81.6),
+        ({"model": "sgformer-nasc"}, None),
+        ({"split": "sgformer", "skip": "none"}, None),
+        ({"split": "sgformer", "skip": "res"}, None),
+        ({"split": "sgformer", "backbone": "gat"}, None),
         ({"model": "fdgatii", "variant": "none"}, None),
         ({"model": "gcnii", "layers": 2}, None),
         ({"split": "geom-gcn"}, None),
-        ({"metric": "roc-auc"}, None),
+        ({"split": "sgformer", "metric": "roc-auc"}, None),
     ],
 )
 def test_a_figure_is_given_only_for_the_papers_model_split_and_metric(flags, figure):
-    assert presets.paper_figure("cora", presets.resolve("cora", flags)) == figure
+    assert paper_figure("cora", presets.resolve("cora", flags)) == figure
 
 
 @pytest.mark.parametrize(
     ("command", "advice"),
     [
-        ("--dataset pokec", "give its file to --data"),
+        ("--dataset twitch", "give its file to --data"),
         ("--model fdgatii --backbone sage", "--backbone is for nasc"),
         ("--model fdgatii --alpha node", "must be a number"),
         ("--model gcnii --variant none", "use eq3 or eq10"),

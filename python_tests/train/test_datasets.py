@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import sparse
+from scipy.io import savemat
 from torch_geometric.io import fs
 from torch_geometric.utils import to_scipy_sparse_matrix
 
@@ -64,6 +65,12 @@ def write_amazon(name, data):
 def write_deezer(data):
     path = raw("DeezerEurope/raw") / "deezer_europe.npz"
     np.savez(path, features=data.x, target=data.y, edges=data.edge_index.t())
+
+
+def write_pokec(data):
+    data.y[:6] = -1
+    arrays = {"node_feat": data.x, "edge_index": data.edge_index[:, ::2], "label": data.y}
+    savemat(raw("Pokec/raw") / "pokec.mat", {key: each.numpy() for key, each in arrays.items()})
 
 
 def write_filtered(data):
@@ -123,6 +130,7 @@ WRITERS = {
     "photo": lambda data: write_amazon("Photo", data),
     "computers": lambda data: write_amazon("Computers", data),
     "deezer": write_deezer,
+    "pokec": write_pokec,
     "squirrel_filtered": write_filtered,
     "ogbn-arxiv": lambda data: write_ogb("arxiv", "time", data),
     "ogbn-products": lambda data: write_ogb("products", "sales_ranking", data),
@@ -155,6 +163,13 @@ def test_splits_are_drawn_for_data_sets_without():
     for data in (photo, deezer):
         assert (data.train_mask.int() + data.val_mask + data.test_mask == 1).all()
         assert data.train_mask.unique(dim=1).size(1) == 10
+
+
+def test_sgformers_split_of_cora(data_root):
+    data = load_dataset("cora", data_root, split="sgformer")
+    assert int(data.train_mask.nonzero().sum()) == 196831
+    assert (int(data.val_mask.sum()), int(data.test_mask.sum())) == (500, 1000)
+    assert not (data.train_mask.int() + data.val_mask + data.test_mask > 1).any()
 
 
 def test_names_are_taken_in_any_spelling():

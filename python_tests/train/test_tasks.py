@@ -20,7 +20,8 @@ def scores(train, contents, flags):
     torch.save(bare, "without.pt")
     with nk.record_calls() as calls:
         reports = [train(f"--data {name}.pt {FAST} {flags}") for name in ("with", "without")]
-    assert calls.fused and not calls.fallbacks
+    is_too_small = "gin" in flags or "transformer" in flags  # PyG's path is the faster one.
+    assert calls.fused and (is_too_small or not calls.fallbacks)
     return reports[0]["metric"], *(report["test_mean"] for report in reports)
 
 
@@ -35,6 +36,14 @@ def graph_lists(make_graph, sizes):
         "--model nasc",
         "--model nasc --backbone sage --dense --norm batch",
         "--model sgformer-nasc",
+        "--model sgformer --no-global-norm --global-scaling matrix --global-weight-decay 0.01",
+        "--model gcn",
+        "--model sage --batch-size 64",
+        "--model gcn --batch-size 64",
+        "--backbone gat --heads 2",
+        "--backbone gatv2 --neighbors own --batch-size 64",
+        "--backbone gin --neighbors sym",
+        "--backbone transformer --heads 2",
         "--model fdgatii --variant eq10 --attention-dropout 0",
         "--model gcnii --variant eq10 --alpha 0.3",
         "--model nasc --batch-size 64 --fanout 2,all",

@@ -74,7 +74,8 @@ def _forward(kind: str, model: NASC, batch: Batch) -> Callable[[], Tensor]:
     edges = [block.edge_index for block in blocks]
 
     def by_csr() -> Tensor:
-        x = torch.addmm(model.lin_in.bias, features, model.lin_in.weight).relu_()
+        first, bias = model.lin_in.parameters()
+        x = torch.addmm(bias, features, first).relu_()
         for conv, block, edge_index in zip(model.convs, blocks, edges, strict=True):
             weight = unfused.normalised(edge_index, block.num_targets, "mean")[1].to(x.dtype)
             product = unfused.csr_product(edge_index, weight, len(x), block.num_targets, True)

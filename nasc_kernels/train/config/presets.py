@@ -1,12 +1,12 @@
-"""The settings for each model and data set, and the papers' figures."""
+"""The settings for each model and data set."""
 
 from __future__ import annotations
 
 from dataclasses import fields
 from typing import Any
 
-from nasc_kernels.train.config.searched import SEARCHED
-from nasc_kernels.train.config.settings import Settings, flag_of
+from nasc_kernels.train.config.searched import searched
+from nasc_kernels.train.config.settings import PLAIN, SGFORMERS, Settings, applies, flag_of
 from nasc_kernels.train.data.datasets import CATALOGUE, PLANETOID
 from nasc_kernels.train.errors import InputError
 
@@ -30,7 +30,12 @@ _GCNII_LAYERS = dict(zip(_II_ROWS, (64, 64, 64, 8, 16, 32, 16), strict=True))
 # ogbn-products. The other entries only keep a data set's size or task workable.
 _LARGE: Preset = {"hidden": 256, "weight_decay": 0.0, "lr": 0.003}
 _SAMPLED: Preset = {**_LARGE, "backbone": "sage", "batch_size": 4096, "epochs": 100, "patience": 20}
-_GRAPHS: Preset = {**_LARGE, "layers": 6, "norm": "batch", "dropout": 0.1, "batch_size": 200}
+_PEPTIDES: Preset = {  # The tuned GCN of Tönshoff et al., on which the paper's Table 5 builds.
+    **{"hidden": 235, "layers": 6, "norm": "batch", "dropout": 0.1, "act": "gelu"},
+    **{"walk_steps": 20, "head_layers": 3, "batch_size": 200, "epochs": 250, "patience": 0},
+    **{"optimizer": "adamw", "lr": 0.001, "weight_decay": 0.0},
+    **{"schedule": "cosine", "warmup": 5, "clip": 1.0},
+}
 _BINARY: Preset = {"norm": "batch", "dropout": 0.2, "weight_decay": 0.0, "backbone": "sage"}
 _NASC: dict[str, Preset] = {
     "generated": {"epochs": 100, "patience": 30},
@@ -60,47 +65,20 @@ _NASC: dict[str, Preset] = {
         "batch_size": 1,
         "epochs": 1000,
     },
+    "pokec": {**_SAMPLED, "edges": "undirected"},
     "flickr": {**_LARGE, "norm": "batch"},
     **dict.fromkeys(("reddit", "yelp", "ogbn-products", "ogbn-proteins", "amazon2m"), _SAMPLED),
-    **dict.fromkeys(("peptides-func", "peptides-struct"), _GRAPHS),
+    **dict.fromkeys(("peptides-func", "peptides-struct"), _PEPTIDES),
 }
 _PARTITION_SIZE = 100_000  # nodes, where SGFormer+NASC takes the place of sampled blocks
 
 
-def _figures(names: str, **rows: tuple[float, ...]) -> dict[tuple[str, str], float]:
-    return {
-        (row, name): figure
-        for row, values in rows.items()
-        for name, figure in zip(names.split(), values, strict=True)
-    }
-
-
-# By (row, data set). FDGATII's Table 2, then NASC's Tables 2, 1, 3, 5 and 6.
-_PAPER = {
-    **_figures(
-        " ".join(_II_ROWS),
-        fdgatii=(87.79, 75.64, 90.35, 65.18, 82.43, 80.54, 86.27),
-        eq3=(88.49, 77.08, 89.57, 60.61, 74.86, 69.46, 74.12),
-        eq10=(88.01, 77.13, 90.30, 62.48, 76.49, 77.84, 81.57),
-    ),
-    **_figures(
-        "cora citeseer pubmed actor squirrel_filtered chameleon_filtered",
-        none=(81.6, 71.6, 78.8, 30.1, 38.6, 41.3),
-        nasc=(83.7, 72.4, 80.1, 36.2, 43.7, 46.8),
-        sgformer=(85.1, 73.5, 80.9, 39.8, 43.9, 50.8),
-    ),
-    **_figures(
-        "flickr ogbn-arxiv reddit yelp ogbn-products",
-        none=(50.90, 71.74, 92.78, 40.08, 75.64),
-        res=(53.40, 72.86, 96.20, 63.40, 79.30),
-        nasc=(54.84, 73.24, 96.60, 64.38, 80.50),
-    ),
-    **_figures("ogbn-proteins amazon2m", none=(72.51, 83.90), nasc=(80.53, 89.18)),
-    **_figures("ogbn-proteins amazon2m ogbn-arxiv", sgformer=(80.46, 89.15, 73.31)),
-    **_figures("peptides-func peptides-struct ppi", nasc=(70.79, 0.2440, 99.39)),
-    **_figures("ppi", res=(98.25,), dense=(99.44,)),
-    **_figures("ogbn-arxiv", dense=(73.18,)),
+# The global branch as the SGFormer paper runs it on graphs of medium size.
+_MEDIUM_SGFORMER: Preset = {
+    **dict.fromkeys(("global_norm", "global_act", "global_values"), False),
+    **{"global_scaling": "matrix", "global_residual": 0.0, "global_weight_decay": 1e-3},
 }
+_SEARCH_PROTOCOL: Preset = {"edges": "undirected", "epochs": 300, "patience": 100}
 
 
 def resolve(dataset: str | None, flags: dict[str, Any]) -> Settings:
@@ -112,7 +90,8 @@ def resolve(dataset: str | None, flags: dict[str, Any]) -> Settings:
             raise InputError(f"{flag_of(entry.name)} is for {users}: leave it out for {model}")
     if "split" in flags and dataset not in PLANETOID:
         raise InputError("--split is for Cora, CiteSeer and PubMed: leave it out")
-    preset = _preset(model, dataset, flags.get("skip", Settings.skip))
+    skip, split = flags.get("skip", Settings.skip), flags.get("split", Settings.split)
+    preset = preset_for(model, dataset, skip, split)
     if dataset is not None:
         preset["metric"] = CATALOGUE[dataset].metric
     if "fanout" in flags:
@@ -120,32 +99,24 @@ def resolve(dataset: str | None, flags: dict[str, Any]) -> Settings:
     return Settings(**{**preset, **flags})
 
 
-def paper_figure(dataset: str | None, settings: Settings) -> float | None:
-    """The published test score of this model on this data set, if split and metric are alike."""
-    if dataset is None or settings.metric != CATALOGUE[dataset].metric:
-        return None
-    preset = _preset(settings.model, dataset, settings.skip)
-    # The FDGATII paper's figures are for a stated depth and equation.
-    fixed = {"fdgatii": ("layers", "variant"), "gcnii": ("layers",)}.get(settings.model, ())
-    for name in ("split", *fixed):
-        if getattr(settings, name) != preset.get(name, getattr(Settings, name)):
-            return None
-    with_nasc = settings.skip == "nasc"
-    row = {
-        "fdgatii": "fdgatii",
-        "gcnii": settings.variant,
-        "nasc": "dense" if with_nasc and settings.dense else settings.skip,
-        "sgformer-nasc": "sgformer" if with_nasc else "",
-    }[settings.model]
-    return _PAPER.get((row, dataset))
+def before_search(model: str) -> Preset:
+    """What the searched presets have in common, and where their search began."""
+    preset = _SEARCH_PROTOCOL | (_MEDIUM_SGFORMER if model in SGFORMERS else {})
+    return preset | ({"layers": 2, "head_layers": 0} if model in PLAIN else {})
 
 
-def _preset(model: str, dataset: str | None, skip: str) -> Preset:
+def preset_for(model: str, dataset: str | None, skip: str, split: str) -> Preset:
     general = _NASC.get(dataset or "", {})
-    if model in ("nasc", "sgformer-nasc"):
-        row = skip if model == "nasc" else "sgformer"
-        preset = {**general, **SEARCHED.get((dataset or "", row), {})}
-        if model == "sgformer-nasc" and general is _SAMPLED:
+    is_sampled = general.get("batch_size") == _SAMPLED["batch_size"]
+    if not applies("theta", model):
+        row = skip if model == "nasc" and skip != "nasc" else model
+        row = "gcn" if row in ("sage", "none") else row  # These two had no search of their own.
+        if (found := searched(dataset, split, row)) is not None:
+            return before_search(model) | found | ({"runs": 5} if dataset in PLANETOID else {})
+        preset = {name: value for name, value in general.items() if applies(name, model)}
+        if model in PLAIN:
+            preset = {"layers": 2, "head_layers": 0} | preset
+        if model in SGFORMERS and is_sampled:
             preset["batch_size"] = _PARTITION_SIZE
         return preset
     preset = dict(_II_PROTOCOL)
@@ -156,7 +127,7 @@ def _preset(model: str, dataset: str | None, skip: str) -> Preset:
         preset["features"] = "sum"
         if model == "gcnii":
             preset |= {"variant": "eq3", "hidden": 64, "layers": _GCNII_LAYERS[dataset]}
-    elif not (model == "gcnii" and general is _SAMPLED):
+    elif not (model == "gcnii" and is_sampled):
         kept = ("batch_size", "epochs", "patience", "edges")
         preset |= {name: general[name] for name in kept if name in general}
     return preset

@@ -12,13 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import scipy.io
 import torch
 from torch_geometric import datasets as pyg
-from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.data import Data, InMemoryDataset, download_google_url
 from torch_geometric.utils import index_to_mask, one_hot, scatter
 
 from nasc_kernels.train.data.files import Contents, allow_pyg_data
-from nasc_kernels.train.data.generated import PARTS, communities, with_random_splits
+from nasc_kernels.train.data.generated import communities
+from nasc_kernels.train.data.splits import PARTS, SPLITS, with_random_splits, with_sgformer_split
 from nasc_kernels.train.errors import InputError, summary
 
 DEFAULT_ROOT = "data"
@@ -33,12 +35,47 @@ class _Filtered(pyg.HeterophilousGraphDataset):
         self.load(self.processed_paths[0])
 
 
+class _Pokec(InMemoryDataset):
+    """The social network of Lim et al. (2021), with gender as the label and -1 for none."""
+
+    def __init__(self, root: str) -> None:
+        super().__init__(root)
+        self.load(self.processed_paths[0])
+
+    @property
+    def raw_file_names(self) -> str:
+        return "pokec.mat"
+
+    @property
+    def processed_file_names(self) -> str:
+        return "data.pt"
+
+    def download(self) -> None:
+        download_google_url("1575QYJwJlj7AWuOKMlwVmMz8FcslUncu", self.raw_dir, "pokec.mat")
+
+    def process(self) -> None:
+        stored = scipy.io.loadmat(self.raw_paths[0])
+        x, edges, y = (torch.tensor(stored[key]) for key in ("node_feat", "edge_index", "label"))
+        data = Data(x=x.float(), edge_index=edges.long().contiguous(), y=y.flatten().long())
+        self.save([data], self.processed_paths[0])
+
+
 def _named(loader: Callable[..., InMemoryDataset], name: str, root: Path, **options: str) -> Data:
     return loader(str(root), name, **options)[0]
 
 
 def _in_folder(loader: Callable[[str], InMemoryDataset], folder: str, root: Path) -> Data:
     return loader(str(root / folder))[0]
+
+
+def _planetoid(name: str, root: Path, split: str) -> Data:
+    if split == "sgformer":
+        return with_sgformer_split(_named(pyg.Planetoid, name, root))
+    return _named(pyg.Planetoid, name, root, split=split)
+
+
+def _pokec(root: Path) -> Data:
+    return with_random_splits(_in_folder(_Pokec, "Pokec", root), num_splits=5)
 
 
 def _amazon(name: str, root: Path) -> Data:
@@ -98,7 +135,7 @@ PLANETOID = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"}
 
 CATALOGUE: dict[str, _Entry] = {
     "generated": _Entry(lambda root: communities()),
-    **{key: _Entry(partial(_named, pyg.Planetoid, name)) for key, name in PLANETOID.items()},
+    **{key: _Entry(partial(_planetoid, name)) for key, name in PLANETOID.items()},
     "chameleon": _Entry(partial(_named, pyg.WikipediaNetwork, "chameleon")),
     "cornell": _Entry(partial(_named, pyg.WebKB, "cornell")),
     "texas": _Entry(partial(_named, pyg.WebKB, "texas")),
@@ -109,6 +146,7 @@ CATALOGUE: dict[str, _Entry] = {
     "tolokers": _Entry(partial(_named, pyg.HeterophilousGraphDataset, "tolokers"), "roc-auc"),
     "minesweeper": _Entry(partial(_named, pyg.HeterophilousGraphDataset, "minesweeper"), "roc-auc"),
     "deezer": _Entry(_deezer),
+    "pokec": _Entry(_pokec),
     "photo": _Entry(partial(_amazon, "Photo")),
     "computers": _Entry(partial(_amazon, "Computers")),
     "flickr": _Entry(partial(_in_folder, pyg.Flickr, "Flickr")),
@@ -160,7 +198,7 @@ def load_dataset(
     Args:
         name: In any letter case.
         root: The folder that holds the data sets in their loaders' layouts, or receives them.
-        split: "public" or "geom-gcn", for Cora, CiteSeer and PubMed.
+        split: "public", "geom-gcn" or "sgformer", for Cora, CiteSeer and PubMed.
 
     Returns:
         `x`, `edge_index` and `y` as the loader gives them, and `train_mask`, `val_mask` and
@@ -169,8 +207,8 @@ def load_dataset(
     Raises:
         ValueError: In one line, for an unknown name, a failed download or damaged files.
     """
-    if split not in ("public", "geom-gcn"):
-        raise InputError(f"split must be 'public' or 'geom-gcn', got {split!r}")
+    if split not in SPLITS:
+        raise InputError(f"split must be {' or '.join(map(repr, SPLITS))}, got {split!r}")
     if canonical(name) in _GRAPH_LISTS:
         raise InputError(f"{name} is a list of graphs: choose a data set of one graph")
     return load_named(name, root, split)

@@ -14,7 +14,7 @@ from torch_geometric.data import Data
 from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 from torch_geometric.data.storage import GlobalStorage
 
-from nasc_kernels.train.data.generated import PARTS
+from nasc_kernels.train.data.splits import PARTS
 from nasc_kernels.train.errors import InputError, summary
 
 # One graph with masks, or a list of graphs for each of "train", "val" and "test".

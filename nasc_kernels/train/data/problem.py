@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
+from torch_geometric.transforms import AddRandomWalkPE
 from torch_geometric.utils import to_undirected
 
 from nasc_kernels.graph import Graph
 from nasc_kernels.models.features import Features, SparseFeatures
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.files import Contents
-from nasc_kernels.train.data.generated import PARTS
+from nasc_kernels.train.data.splits import PARTS
 from nasc_kernels.train.data.tasks import Task
 from nasc_kernels.train.errors import InputError
 
@@ -30,6 +31,7 @@ class OneGraph:
     graph: Graph
     y: Tensor
     masks: dict[str, Tensor]
+    pooled = False
 
     @property
     def in_channels(self) -> int:
@@ -72,6 +74,8 @@ def prepare(contents: Contents, settings: Settings) -> Problem:
 
 
 def _one_graph(data: Data, settings: Settings) -> OneGraph:
+    if settings.walk_steps:
+        raise InputError("--walk-steps is for lists of small graphs: leave it out")
     x, graph = _structure(data, settings)
     y, size = _tensor(data, "y"), x.size(0)
     if y.dim() not in (1, 2) or y.size(0) != size or not y.numel():
@@ -96,6 +100,8 @@ def _many_graphs(contents: dict[str, list[Data]], settings: Settings) -> ManyGra
         for index, data in enumerate(stored):
             try:
                 x, graph = _structure(data, settings)
+                if settings.walk_steps:
+                    x = torch.cat([x, _return_chances(graph, settings.walk_steps)], dim=1)
                 parts[part].append(Data(x=x, edge_index=graph.edge_index, y=_tensor(data, "y")))
             except InputError as error:
                 raise InputError(f"in {part} graph {index}, {error}") from None
@@ -116,6 +122,12 @@ def _many_graphs(contents: dict[str, list[Data]], settings: Settings) -> ManyGra
     for graph in graphs:
         graph.y = task.targets(graph.y)
     return ManyGraphs(task, parts, pooled)
+
+
+def _return_chances(graph: Graph, steps: int) -> Tensor:
+    """For walks of 1 to `steps` random steps from each node, the chance of ending there."""
+    data = Data(edge_index=graph.edge_index, num_nodes=graph.num_targets)
+    return AddRandomWalkPE(steps)(data).random_walk_pe
 
 
 def _tensor(data: Data, key: str) -> Tensor:

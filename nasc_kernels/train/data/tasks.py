@@ -79,6 +79,18 @@ class Task:
         predicted, true = logits > 0, y > 0
         return 200 * int((predicted & true).sum()) / max(int(predicted.sum() + true.sum()), 1)
 
+    def by_item(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Each item's loss and, if the metric is a mean over items, its merit: higher is better."""
+        if self.kind == CLASSES:
+            losses = functional.cross_entropy(logits, y, reduction="none")
+            is_mean = self.metric in ("accuracy", "micro-f1")
+            return losses, 100.0 * (logits.argmax(1) == y) if is_mean else None
+        if self.kind == LABELS:
+            losses = functional.binary_cross_entropy_with_logits(logits, y, reduction="none")
+            return losses.mean(1), None
+        errors = (logits - y).abs().mean(1)
+        return errors, -errors
+
     def is_better(self, score: float, than: float) -> bool:
         return score < than if self.metric == "mae" else score > than
 

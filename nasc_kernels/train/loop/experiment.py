@@ -97,13 +97,16 @@ class Experiment:
             note = ", then the loss diverged" if run.diverged else ""
             print(
                 f"{name}: val {result['val']:.4g}, test {result['test']:.4g} "
-                f"at epoch {run.best_epoch} of {run.epoch}{note}",
+                f"at epoch {run.best_epoch} of {run.epoch}{note}; "
+                f"{result['parameters']:,} parameters",
                 flush=True,
             )
 
     def _arguments(self) -> dict[str, Any]:
         problem = self.problem
-        return model_arguments(self.settings, problem.in_channels, problem.task.out_channels)
+        return model_arguments(
+            self.settings, problem.in_channels, problem.task.out_channels, problem.pooled
+        )
 
     def _save(self, run: Run, unfinished: bool) -> None:
         if self.checkpoint_path is None:
@@ -130,7 +133,10 @@ class Experiment:
                     f"{self.checkpoint_path} was trained with {flag_of(name)} {value}, not "
                     f"{now.get(name)}: repeat the first command with --resume"
                 )
-        if stored["arguments"] != self._arguments():
+        arguments = self._arguments()
+        if any(
+            stored["arguments"][key] != arguments[key] for key in ("in_channels", "out_channels")
+        ):
             raise InputError(
                 f"{self.checkpoint_path} was trained on data with other features or classes: "
                 "restore that data, or start afresh with another --checkpoint"

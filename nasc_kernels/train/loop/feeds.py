@@ -15,9 +15,9 @@ from torch_geometric.nn import global_mean_pool
 
 from nasc_kernels.graph import Graph
 from nasc_kernels.graph.graph import moved
-from nasc_kernels.models import FDGATII, NASC
 from nasc_kernels.models.features import Features
-from nasc_kernels.train.config.settings import DEFAULT_FANOUT, Settings
+from nasc_kernels.models.stack import Stack
+from nasc_kernels.train.config.settings import DEFAULT_FANOUT, SGFORMERS, Settings
 from nasc_kernels.train.data.problem import ManyGraphs, OneGraph, Problem
 from nasc_kernels.train.errors import InputError
 from nasc_kernels.train.inference import infer_together
@@ -66,7 +66,7 @@ def make_feed(
         return WholeGraph(problem, device)
     if settings.model == "gcnii":
         raise InputError("gcnii trains on the whole graph: leave out --batch-size")
-    kind = Partitions if settings.model == "sgformer-nasc" else SampledBlocks
+    kind = Partitions if settings.model in SGFORMERS else SampledBlocks
     return kind(problem, settings, device, device if data_on_device else torch.device("cpu"))
 
 
@@ -120,7 +120,9 @@ class SampledBlocks(_Nodes):
         self, problem: OneGraph, settings: Settings, device: torch.device, home: torch.device
     ) -> None:
         super().__init__(problem, home)
-        self.gcn_norm = settings.model == "nasc" and settings.backbone == "gcn"
+        if settings.neighbors == "sym":
+            raise InputError("a block lacks the degrees for --neighbors sym: use mean or own")
+        self.gcn_norm = "gcn" in (settings.model, settings.model == "nasc" and settings.backbone)
         self.sampler = NeighborSampler(problem.graph.to(home), gcn_norm=self.gcn_norm)
         self.fanout = settings.fanout or (DEFAULT_FANOUT,) * settings.layers
         self.batch_size = settings.batch_size
@@ -132,7 +134,7 @@ class SampledBlocks(_Nodes):
         return Batch((self._features(nodes, carry), graphs, weights), carry.rows(self.y, items))
 
     def _all_logits(self, model: Module, ranks: Ranks) -> Tensor:
-        assert isinstance(model, NASC | FDGATII)
+        assert isinstance(model, Stack)
         return infer_together(model, self.x, self.sampler, self.batch_size, ranks)
 
 
@@ -174,9 +176,10 @@ class GraphBatches:
         return _joined([self.problem.parts["train"][item] for item in items.tolist()], carry)
 
     def forward(self, model: Module, batch: Batch) -> Predictions:
-        within = {"batch": batch.graph_of} if self.settings.model == "sgformer-nasc" else {}
-        logits = model(*batch.inputs, **within)
-        if self.problem.pooled:  # The mean commutes with the models' last, linear layer.
+        if self.problem.pooled and self.settings.head_layers > 1:  # The model pools.
+            return model(*batch.inputs, batch=batch.graph_of, batch_size=batch.y.size(0)), batch.y
+        logits = model(*batch.inputs, batch=batch.graph_of)
+        if self.problem.pooled:
             logits = global_mean_pool(logits, batch.graph_of, batch.y.size(0))
         return logits, batch.y
 

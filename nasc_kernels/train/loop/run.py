@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,12 @@ from torch import Tensor
 from nasc_kernels.train.config.build import CLASSES, model_arguments
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.problem import Problem
-from nasc_kernels.train.errors import InputError
+from nasc_kernels.train.errors import Diverged, InputError
 from nasc_kernels.train.loop.feeds import Batch, Feed
+from nasc_kernels.train.loop.optimizer import make_optimizer, set_rate, take_step
 from nasc_kernels.train.loop.prefetch import Carrier, load_ahead
 from nasc_kernels.train.loop.ranks import Ranks
 
-_FLUSH_EVERY = 25  # steps
 _PROGRESS = ("epoch", "best_epoch", "best_loss", "best_score", "seconds")
 
 
@@ -39,14 +39,15 @@ class Run:
         self.best_loss = self.best_score = math.nan
         self.best_weights: dict[str, Tensor] = {}
         self.diverged = False
+        self.on_validation: Callable[[Tensor, Tensor], None] | None = None  # Takes logits and y.
         self._reseed()
-        arguments = model_arguments(settings, problem.in_channels, self.task.out_channels)
+        arguments = model_arguments(
+            settings, problem.in_channels, self.task.out_channels, problem.pooled
+        )
         if feed.gcn_norm:
             arguments["normalize"] = False
         self.model = CLASSES[settings.model](**arguments).to(ranks.device)
-        self.optimizer = torch.optim.Adam(
-            self.model.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
-        )
+        self.optimizer = make_optimizer(self.model, settings)
         self._wrapped = ranks.wrap(self.model)
         self._items = feed.items(self.split)
 
@@ -61,11 +62,11 @@ class Run:
         self.epoch += 1
         order = self._reseed()
         self.model.train()
+        set_rate(self.optimizer, self.settings, self.epoch)
         for batch, counts in self._batches(order):
             self.optimizer.zero_grad()
             self.backward(batch, counts)
-            self.optimizer.step()
-            _flush_subnormals(self.optimizer)
+            take_step(self.optimizer, self.settings)
         self.ranks.align_buffers(self.model)
         self._judge(*self._evaluate("val"))
         self.seconds += time.perf_counter() - start
@@ -93,6 +94,7 @@ class Run:
             "val": self.best_score,
             "test": self._evaluate("test")[1],
             "seconds": self.seconds,
+            "parameters": sum(weight.numel() for weight in self.model.parameters()),
         }
 
     def progress(self) -> dict[str, Any]:
@@ -137,6 +139,8 @@ class Run:
     @torch.no_grad()
     def _evaluate(self, part: str) -> tuple[float, float]:
         logits, y = self.feed.predict(self.model.eval(), part, self.split, self.ranks)
+        if part == "val" and self.on_validation is not None:
+            self.on_validation(logits, y)
         loss = self.task.loss_sum(logits, y).item() / y.size(0)
         score = self.task.score(logits, y) if math.isfinite(loss) else math.nan
         # Unlike hardware may round differently, and all processes must stop at the same epoch.
@@ -145,7 +149,7 @@ class Run:
     def _judge(self, loss: float, score: float) -> None:
         if not math.isfinite(loss):
             if not self.best_epoch:
-                raise InputError(
+                raise Diverged(
                     f"the loss is {loss} after the first epoch: lower --lr, or scale the features"
                 )
             self.diverged = True
@@ -158,19 +162,3 @@ class Run:
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
-
-
-@torch.no_grad()
-def _flush_subnormals(optimizer: torch.optim.Adam) -> None:
-    """Zero what weight decay is driving toward the subnormal range, where a CPU crawls.
-
-    `torch.set_flush_denormal` would reach only the calling thread, and outlast the run. The limits
-    leave room for the squares that Adam takes, and for the steps until the next flush.
-    """
-    for weight, state in optimizer.state.items():
-        if not weight.is_cpu or state["step"] % _FLUSH_EVERY:
-            return
-        vanishing = weight.abs() < 1e-10
-        weight.masked_fill_(vanishing, 0)
-        state["exp_avg"].masked_fill_(vanishing | (state["exp_avg"].abs() < 1e-20), 0)
-        state["exp_avg_sq"].masked_fill_(state["exp_avg_sq"] < 1e-30, 0)
