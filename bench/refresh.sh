@@ -6,7 +6,7 @@
 # MACHINE names the folder under bench/results. DATA_ROOT holds the real data sets, or receives
 # them. DEVICE=cuda measures a GPU. A part that fails keeps its old result, and the others go on.
 set -u
-all=(layers any-layer coverage sweep models overhead scaling capacity)
+all=(layers any-layer wrapped coverage sweep models overhead scaling capacity)
 if (($# < 2)); then
     echo "usage: $0 MACHINE DATA_ROOT [PART...]; the parts are ${all[*]}" >&2
     exit 2
@@ -22,6 +22,8 @@ for part; do
         layers) words=(layers --dataset Cora tolokers arxiv-like --root "$root" --budget 1.5) ;;
         any-layer) words=(layers --layers GINConv GraphConv APPNP TransformerConv SAGEConv-max GINEConv
             --dataset tolokers arxiv-like --root "$root" --budget 1.5) ;;
+        wrapped) words=(layers --layers WithNASC WithNASC-own GATv2-residual --dataset tolokers
+            --root "$root" --against pyg --budget 3) ;;
         coverage) words=(coverage) ;;
         sweep) words=(layers --plot "$out") ;;
         models) words=(models --dataset Cora CiteSeer chameleon cornell texas wisconsin --root "$root") ;;

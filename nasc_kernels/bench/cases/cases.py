@@ -30,6 +30,12 @@ from nasc_kernels.bench.cases.graphs import Workload
 
 NASC = "NASCConv"
 RESIDUAL = "residual"
+WRAPPED: dict[str, dict[str, Any]] = {  # The options of `WithNASC` around GATv2Conv.
+    "WithNASC": {"neighbors": "mean"},
+    "WithNASC-own": {"neighbors": "own"},
+    "GATv2-residual": {"skip": "res"},
+}
+BASELINE_OF = {NASC: RESIDUAL, "WithNASC": "GATv2-residual", "WithNASC-own": "GATv2-residual"}
 
 
 def make_case(layer: str, graph: Workload, shape: Shape) -> Case:
@@ -155,6 +161,26 @@ def _nasc(case: Case) -> None:
     cached_products(case, "sym", partial(nasc_tail, conv))
 
 
+def _wrapped(case: Case) -> None:
+    channels, heads = case.shape.channels, case.shape.heads
+    stock = pyg.GATv2Conv(channels, channels // heads, heads)
+    fused = nk.nn.GATv2Conv(channels, channels // heads, heads)
+    fused.load_state_dict(stock.state_dict(keep_vars=True), assign=True)
+    layer, mean = nk.nn.WithNASC(fused, channels, **WRAPPED[case.layer]), pyg.SimpleConv("mean")
+    case.modules.append(layer)
+    case.products, case.gathers = 2, 6 if case.layer == "WithNASC" else 4
+
+    def by_pyg(x: Tensor) -> Tensor:
+        y = stock(x, case.edge_index)
+        if layer.lin_gate is None:
+            return y.relu() + x
+        h = y - stock.bias if layer.neighbors == "own" else mean(x, case.edge_index)
+        return y.relu() + torch.lerp(h, x, layer.lin_gate(torch.cat([x, h], dim=1)).sigmoid())
+
+    case.contenders[FUSED] = lambda: lambda x: layer(x, case.edge_index)
+    case.contenders[PYG] = lambda: by_pyg
+
+
 def _spmm(case: Case) -> None:
     nodes = case.graph.num_nodes
     weight = torch.rand(case.graph.num_edges, device=case.shape.device).to(case.shape.dtype)
@@ -182,4 +208,4 @@ OWN_LAYERS: dict[str, Callable[[Case], None]] = {
     RESIDUAL: _nasc,
     "spmm": _spmm,
 }
-LAYERS = OWN_LAYERS | generic.LAYERS
+LAYERS = OWN_LAYERS | dict.fromkeys(WRAPPED, _wrapped) | generic.LAYERS

@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from nasc_kernels.bench.cases.case import FUSED, PYG
-from nasc_kernels.bench.cases.cases import NASC, RESIDUAL
+from nasc_kernels.bench.cases.cases import BASELINE_OF
 from nasc_kernels.bench.harness.report import (
     Row,
     Table,
@@ -54,18 +54,19 @@ def summary(rows: list[Row]) -> Table:
 
 
 def overhead(rows: list[Row]) -> Table:
-    baselines = {row["graph"]["name"]: row for row in rows if row["layer"] == RESIDUAL}
+    by_name = {(row["graph"]["name"], row["layer"]): row for row in rows}
     lines = []
-    for row in rows:
-        if row["layer"] == NASC and (baseline := baselines.get(row["graph"]["name"])):
+    for (graph, layer), row in by_name.items():
+        if baseline := by_name.get((graph, BASELINE_OF.get(layer))):
             nasc, residual = (
                 {"fused": each["contenders"][FUSED], "unfused": best_unfused(each)[1]}
                 for each in (row, baseline)
             )
             for ours, theirs in (("unfused", "unfused"), ("fused", "fused"), ("fused", "unfused")):
                 pair = nasc[ours], residual[theirs]
-                figures = percent(*pair), percent(*pair, "peak_bytes")
-                lines.append([graph_name(row["graph"]), ours, theirs, *figures])
+                if all(pair):
+                    figures = percent(*pair), percent(*pair, "peak_bytes")
+                    lines.append([graph_name(row["graph"]), f"{layer}, {ours}", theirs, *figures])
     header = ["graph", "NASC", "residual", "time", "peak memory"]
     return Table("NASC's overhead over the residual layer", header, lines, 3)
 

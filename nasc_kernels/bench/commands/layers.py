@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from nasc_kernels.bench.cases import cases
 from nasc_kernels.bench.cases.case import BASELINES, CONTENDERS, EAGER, FUSED, Case, Forward, Shape
-from nasc_kernels.bench.cases.cases import NASC, RESIDUAL, make_case
+from nasc_kernels.bench.cases.cases import BASELINE_OF, NASC, make_case
 from nasc_kernels.bench.cases.floor import measure_floor
 from nasc_kernels.bench.cases.graphs import Workload, molecules
 from nasc_kernels.bench.cases.sources import find_graph
@@ -36,8 +36,10 @@ def run(args: Namespace) -> Iterator[Row]:
         layers = args.layers or list(cases.OWN_LAYERS)
     graphs = [find_graph(name, args.root) for name in names]
     # NASC and its baseline are timed in the same turns, since their difference is a result.
-    pair = [layer for layer in layers if layer in (NASC, RESIDUAL)]
-    groups = [[layer] for layer in layers if layer not in pair] + [pair] * bool(pair)
+    by_baseline: dict[str, list[str]] = {}
+    for layer in layers:
+        by_baseline.setdefault(BASELINE_OF.get(layer, layer), []).append(layer)
+    groups = list(by_baseline.values())
     contenders = EAGER if args.quick else CONTENDERS
     if args.against is not None:
         contenders = (FUSED, *(BASELINES[name] for name in args.against))
@@ -88,7 +90,7 @@ def describe(layer: str, graph: Workload, shape: Shape) -> Row:
         "graph": graph.describe(),
         "dtype": str(shape.dtype).removeprefix("torch."),
         "channels": shape.channels,
-        "heads": shape.heads if layer.startswith(("GAT", "Transformer")) else None,
+        "heads": shape.heads if layer.startswith(("GAT", "With", "Transformer")) else None,
     }
 
 
