@@ -15,6 +15,7 @@ from nasc_kernels.bench import cli as bench_cli
 from nasc_kernels.fusion.compare import Comparison
 from nasc_kernels.runtime.records import CallRecord
 from nasc_kernels.train import cli as train_cli
+from nasc_kernels.train.predict import cli as predict_cli
 from python_tests.support import DROP_INS
 
 PINNED = Path(__file__).with_name("public_api.txt").read_text().splitlines()
@@ -57,7 +58,7 @@ def state_dict_keys():
 
 
 def flags(capsys):
-    commands = [("nasc-train", train_cli, [])]
+    commands = [("nasc-train", train_cli, []), ("nasc-predict", predict_cli, [])]
     commands += [
         ("nasc-bench", bench_cli, [w])
         for w in ("layers", "models", "overhead", "scaling", "steps", "coverage")
@@ -65,8 +66,8 @@ def flags(capsys):
     for name, cli, words in commands:
         with pytest.raises(SystemExit):
             cli.main([*words, "--help"])
-        usage = capsys.readouterr().out.partition("\n\n")[0]
-        yield from (" ".join([name, *words, flag]) for flag in re.findall(r"--[\w-]+", usage))
+        listed = re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, flags=re.M)
+        yield from (" ".join([name, *words, flag]) for flag in listed)
 
 
 def schemas():

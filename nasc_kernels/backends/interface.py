@@ -63,6 +63,7 @@ class Neighbours(NamedTuple):
     rowptr: Tensor  # int64 [nodes + 1]
     col: Tensor  # int32
     has_loops: bool  # Whether each row ends in a loop, which is then taken beside the drawn edges.
+    with_entries: bool = False  # Whether a hop says which entries of `col` it drew.
 
 
 class Hop(NamedTuple):
@@ -71,6 +72,7 @@ class Hop(NamedTuple):
     nodes: Tensor  # int64 [sources], ids in the whole graph. The targets come first.
     rowptr: Tensor  # int64 [targets + 1]
     survey: Survey
+    entries: Tensor | None = None  # int64 [edges], if the graph is `with_entries`.
 
 
 class Schedule(NamedTuple):

@@ -35,6 +35,7 @@ class NASC(Stack):
         add_self_loops: For "gcn", "gat" and "gatv2". `to_hetero` needs it off.
         neighbors: As in `WithNASC`, for its backbones.
         heads, edge_dim: For "gat", "gatv2" and "transformer". The heads share the width.
+            With `edge_dim=1` and no `edge_attr`, the edge weights are the edges' feature.
         head_layers: The number of linear layers after the stack.
         pool: "mean", "sum" or "max" reduces each graph to one row before those layers.
     """
@@ -115,6 +116,8 @@ class NASC(Stack):
     def _call(self, index: int, x: Tensor, context: Context, **options: Any) -> Any:
         if self._takes_edge_attr():
             options["edge_attr"] = context.attr
+            if context.attr is None and context.weight is not None and self.edge_dim == 1:
+                options["edge_attr"] = context.weight[:, None].to(x.dtype)
         if context.batch is not None:
             options |= {"batch": context.batch, "batch_size": context.batch_size}
         return self.convs[index](x, context.edges, edge_weight=context.weight, **options)

@@ -1,30 +1,35 @@
-"""`nasc-train`: flags in; a summary line, a checkpoint and JSON out."""
+"""`nasc-train`: flags in; a summary line, a checkpoint, JSON and a plot out."""
 
 from __future__ import annotations
 
-import argparse
 import json
-import os
-import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from nasc_kernels.runtime.environment import describe
-from nasc_kernels.train import flags
+from nasc_kernels.train import curves, flags
+from nasc_kernels.train.config.build import check_fits
 from nasc_kernels.train.config.figures import paper_figure
 from nasc_kernels.train.config.presets import resolve
-from nasc_kernels.train.config.settings import DEEPEST_UNWEIGHTED, Settings
+from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.datasets import canonical, load_named
 from nasc_kernels.train.data.files import Contents, load_file
 from nasc_kernels.train.data.identity import digest
+from nasc_kernels.train.data.preparation import Preparation
 from nasc_kernels.train.data.problem import Problem, prepare
+from nasc_kernels.train.data.tables.graph import Roles, load_for_training
 from nasc_kernels.train.errors import InputError
-from nasc_kernels.train.loop import checkpoint
+from nasc_kernels.train.loop import checkpoint, resume
 from nasc_kernels.train.loop.experiment import Experiment
 from nasc_kernels.train.loop.feeds import Feed, make_feed
 from nasc_kernels.train.loop.ranks import Ranks, join
 from nasc_kernels.train.loop.search import KeptScores, Search
+from nasc_kernels.train.outputs import check_outputs, replacing
+from nasc_kernels.train.overview import overview
+from nasc_kernels.train.terminal import run_command
 
 JSON_VERSION = 1
 
@@ -32,122 +37,157 @@ JSON_VERSION = 1
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. The exit status is 2 for a fault in the input, and 130 if interrupted."""
     args = flags.parser().parse_args(argv)
-    try:
+
+    def train() -> None:
         with join(args.device) as ranks:
+            args.quiet = args.quiet or not ranks.is_first
             _train(args, ranks)
-    except InputError as error:
-        print(f"nasc-train: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt as interrupt:
-        if os.environ.get("RANK", "0") == "0":
-            print(f"nasc-train: {str(interrupt) or 'interrupted'}", file=sys.stderr)
-        return 130
-    return 0
+
+    return run_command("nasc-train", train, "lower --hidden or --layers, or add --batch-size")
 
 
-def _train(args: argparse.Namespace, ranks: Ranks) -> None:
-    dataset = None if args.data else canonical(args.dataset or "generated")
-    given = flags.given_settings(args)
-    settings = resolve(dataset, given)
-    stored = None
+def _train(args: Namespace, ranks: Ranks) -> None:
+    flags.check_tables(args, "label")
+    file = args.data or args.nodes
+    dataset = None if file else canonical(args.dataset or "generated")
+    name, given, stored = dataset or file.name, flags.given_settings(args), None
     with ranks.together():
         if ranks.is_first:  # The others may be on machines that lack these files.
             stored = _open_outputs(args)
-    stored = ranks.gather(stored)[0]
-    if stored is not None and stored["model"] == settings.model:
-        # Not the presets, which a later release may have changed.
-        settings = Settings(**stored["settings"] | given)
+    if (stored := ranks.gather(stored)[0]) is None:
+        settings = resolve(dataset, {"edges": "undirected"} | given if args.nodes else given)
+    else:
+        settings = resume.settings_of(stored, given, args.checkpoint)
+
     contents = _load(args, dataset, settings, ranks)
-    problem = prepare(contents, settings)
-    name, metric = dataset or args.data.name, problem.task.metric
-    if ranks.is_first and not args.quiet:
-        print(f"{name}: {problem}, {problem.in_channels:,} features, {problem.task.kind}")
+    literal = stored is not None and resume.is_literal(stored)
+    problem = prepare(contents, settings, literal)
+    preparation = Preparation.of(contents, problem, literal)
+    total = settings.runs or problem.num_splits
+    if stored is not None:
+        resume.check_data(stored, name, problem, preparation, args.checkpoint)
+        stored, settings = resume.reopened(stored, settings, total)
+    _check(problem, settings, total)
+    _say(args, "\n".join(overview(name, contents, problem, settings)))
     if args.search and stored is None:
         settings = _searched(args, contents, settings, ranks)
         problem = prepare(contents, settings)
-    if settings.alpha is None and settings.skip == "nasc" and settings.layers > DEEPEST_UNWEIGHTED:
-        warnings.warn("--alpha none trains badly at this depth: try --alpha node", stacklevel=1)
+    del contents
+
     feed = make_feed(problem, settings, ranks.device, args.data_on_device)
-    experiment = Experiment(name, settings, problem, feed, ranks, args.checkpoint, args.quiet)
-    summary = experiment.train(stored)
-    if not ranks.is_first:
-        return
-    paper, digits = paper_figure(dataset, settings), 4 if metric == "mae" else 2
-    count = len(summary["runs"])
-    print(
-        f"{settings.model} on {name}: test {metric} {summary['test_mean']:.{digits}f} "
-        f"± {summary['test_std']:.{digits}f} over {count} run{'s' * (count > 1)}"
-        + ("" if paper is None else f" (paper: {paper})")
+    experiment = Experiment(
+        name, settings, problem, preparation, feed, ranks, args.checkpoint, args.quiet
     )
-    if args.json is not None:
-        report = {
-            "format_version": JSON_VERSION,
-            "model": settings.model,
-            "dataset": name,
-            "metric": metric,
-            "paper": paper,
-            **summary,
-            "settings": settings.as_dict(),
-            "device": ranks.device.type,
-            "processes": ranks.size,
-            "environment": describe(),
-        }
-        with checkpoint.replacing(args.json) as file:
-            file.write(json.dumps(report, indent=2).encode() + b"\n")
+    summary = experiment.train(stored)
+    if ranks.is_first:
+        _report(args, experiment, summary, paper_figure(dataset, settings))
 
 
-def _open_outputs(args: argparse.Namespace) -> dict[str, Any] | None:
+def _say(args: Namespace, text: str) -> None:
+    if not args.quiet:
+        print(text, flush=True)
+
+
+def _open_outputs(args: Namespace) -> checkpoint.Stored | None:
     """Check the paths to be written, and read the checkpoint if resuming."""
-    paths = [path.resolve() for path in (args.data, args.checkpoint, args.json) if path]
-    if len(set(paths)) < len(paths):
-        raise InputError("two of --data, --checkpoint and --json are the same file: rename one")
     if args.resume and args.checkpoint is None:
         raise InputError("--resume goes on from a checkpoint: add --checkpoint FILE")
-    for path in (args.checkpoint, args.json):
-        if path is not None:
-            checkpoint.check_writable(path)
-    if args.resume:
-        return checkpoint.load(args.checkpoint)
-    if args.checkpoint is not None and args.checkpoint.exists():
+    if args.plot is not None:
+        curves.check_drawable(args.plot)
+    outputs = {"--checkpoint": args.checkpoint, "--json": args.json, "--plot": args.plot}
+    check_outputs(outputs | {"--search": _search_file(args)}, flags.input_files(args))
+    if args.checkpoint is None or not args.checkpoint.exists():
+        if args.resume:
+            _say(args, f"there is no checkpoint {args.checkpoint} yet, so training starts afresh")
+        return None
+    if not args.resume:
         raise InputError(f"{args.checkpoint} exists: add --resume, or choose another path")
+    return checkpoint.load(args.checkpoint)
+
+
+def _search_file(args: Namespace) -> Path | None:
+    if args.search and args.checkpoint is not None and args.checkpoint.name:
+        return args.checkpoint.with_suffix(".search.json")
     return None
 
 
-def _load(
-    args: argparse.Namespace, dataset: str | None, settings: Settings, ranks: Ranks
-) -> Contents:
+def _load(args: Namespace, dataset: str | None, settings: Settings, ranks: Ranks) -> Contents:
+    def load() -> Contents:
+        if dataset is not None:
+            return load_named(dataset, args.root, settings.split)
+        if args.data is not None:
+            return load_file(args.data)
+        roles = Roles(args.label, args.split_column, args.ignore or (), args.categorical or ())
+        return load_for_training(flags.tables_of(args), roles, settings)
+
     # Loaders download and write a cache, so processes that may share a folder take turns:
     # the first of all, then the first of each other machine, then the rest.
     own_turn = 0 if ranks.is_first else 1 if ranks.local_rank == 0 else 2
     for turn in range(3):
         with ranks.together():
-            if turn == own_turn and dataset is None:
-                contents = load_file(args.data)
-            elif turn == own_turn and dataset is not None:
-                contents = load_named(dataset, args.root, settings.split)
+            if turn == own_turn:
+                contents = load()
     return contents
 
 
-def _searched(
-    args: argparse.Namespace, contents: Contents, base: Settings, ranks: Ranks
-) -> Settings:
+def _check(problem: Problem, settings: Settings, total: int) -> None:
+    """Find what would otherwise show only after training."""
+    check_fits(settings, problem)
+    for split in range(min(total, problem.num_splits)):
+        for part in ("val", "test"):
+            where = f"the {part} part" + f" of split {split}" * (problem.num_splits > 1)
+            problem.task.check_outcomes(problem.targets(part, split), where)
+    for doubt in settings.doubts(problem.is_weighted):
+        warnings.warn(doubt, stacklevel=1)
+
+
+def _searched(args: Namespace, contents: Contents, base: Settings, ranks: Ranks) -> Settings:
     """The best of `--search`'s trials. Their scores are kept beside the checkpoint."""
 
     def load(settings: Settings) -> tuple[Problem, Feed]:
         problem = prepare(contents, settings)
         return problem, make_feed(problem, settings, ranks.device, args.data_on_device)
 
-    def report(line: str) -> None:
-        if ranks.is_first and not args.quiet:
-            print(line, flush=True)
-
-    kept = None
+    kept, fixed = None, set(flags.given_settings(args))
     with ranks.together():
-        if ranks.is_first and args.checkpoint is not None:
-            kept = KeptScores(args.checkpoint.with_suffix(".search.json"), digest(contents))
+        if ranks.is_first and (path := _search_file(args)) is not None:
+            kept = KeptScores(path, digest(contents))
     earlier = ranks.gather(dict(kept or {}))[0]
+    fixed |= {"features"} if args.nodes else set()  # A table's numbers are standardised.
     scores = earlier if kept is None else kept
-    search = Search(base, flags.given_settings(args), load, ranks, scores, report)
+    search = Search(base, fixed, load, ranks, scores, lambda line: _say(args, line))
     best = search.extend(args.search)
-    report(f"chosen: {best.as_flags(*search.choices, 'select')}")
+    _say(args, f"chosen: {best.as_flags(*search.choices, 'select')}")
     return best
+
+
+def _report(
+    args: Namespace, done: Experiment, summary: dict[str, Any], paper: float | None
+) -> None:
+    """The summary is printed even if a file cannot be written."""
+    settings, metric, count = done.settings, done.problem.task.metric, len(summary["runs"])
+    title, digits = f"{settings.model} on {done.dataset}", 4 if metric == "mae" else 2
+    report = {
+        "format_version": JSON_VERSION,
+        "model": settings.model,
+        "dataset": done.dataset,
+        "metric": metric,
+        "paper": paper,
+        **summary,
+        "settings": settings.as_dict(),
+        "device": done.ranks.device.type,
+        "processes": done.ranks.size,
+    }
+    try:
+        if args.json is not None:
+            with replacing(args.json) as file:
+                text = json.dumps(report | {"environment": describe()}, indent=2)
+                file.write(text.encode() + b"\n")
+        if args.plot is not None:
+            curves.draw(args.plot, title, metric, summary["runs"], done.curves)
+    finally:
+        print(
+            f"{title}: test {metric} {summary['test_mean']:.{digits}f} "
+            f"± {summary['test_std']:.{digits}f} over {count} run{'s' * (count > 1)}"
+            + ("" if paper is None else f" (paper: {paper})")
+        )

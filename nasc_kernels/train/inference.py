@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +14,27 @@ from nasc_kernels.backends.interface import ALL
 from nasc_kernels.models import GCNII, NASC
 from nasc_kernels.models.features import Features
 from nasc_kernels.models.stack import Context, Stack
+from nasc_kernels.nn.neighbours import Neighbours
 from nasc_kernels.nn.norms import mixes_nodes
 from nasc_kernels.runtime.checks import check_positive
 from nasc_kernels.train.loop.ranks import Ranks
 from nasc_kernels.train.sampler import NeighborSampler
+
+
+class Wanted(NamedTuple):
+    """What to compute beside the logits."""
+
+    embeddings: bool = False
+    alphas: bool = False
+
+
+class Outputs(NamedTuple):
+    logits: Tensor
+    embeddings: Tensor | None
+    alphas: list[Tensor]  # `[nodes, 1]` for each layer: the mean over the channels.
+
+
+_LOGITS_ONLY = Wanted()
 
 
 def infer_layerwise(
@@ -30,16 +48,22 @@ def infer_layerwise(
     Args:
         model: It is left in the mode that it was in.
         x: All nodes' features.
-        sampler: It supplies the edges. The GCN backbone needs one made with `gcn_norm=True`.
+        sampler: It supplies the edges and their weights. One made with `gcn_norm=True` is for
+            the GCN backbone only, and spares it a sort of the edges on each call.
         batch_size: The number of targets a batch.
     """
-    return infer_together(model, x, sampler, batch_size, Ranks(torch.device("cpu")))
+    return infer_together(model, x, sampler, batch_size, Ranks(torch.device("cpu"))).logits
 
 
 @torch.no_grad()
 def infer_together(
-    model: Stack, x: Features, sampler: NeighborSampler, batch_size: int, ranks: Ranks
-) -> Tensor:
+    model: Stack,
+    x: Features,
+    sampler: NeighborSampler,
+    batch_size: int,
+    ranks: Ranks,
+    wanted: Wanted = _LOGITS_ONLY,
+) -> Outputs:
     """`infer_layerwise`, where each process computes its share of every layer's rows."""
     if not isinstance(model, Stack) or isinstance(model, GCNII):
         raise TypeError(
@@ -49,22 +73,50 @@ def infer_together(
     if x.shape[0] != sampler.num_nodes:
         raise ValueError(f"x has {x.shape[0]} rows but the graph has {sampler.num_nodes} nodes")
     _check_blocks_suffice(model, sampler)
+    if is_gcn(model) and _normalizes(model):
+        model, sampler = _without_normalizing(model), sampler._with_gcn_norm()
     modes = {module: module.training for module in model.modules()}
     try:
         _check_norms(model.eval())
-        return _infer(model, x, sampler, batch_size, ranks)
+        return _infer(model, x, sampler, batch_size, ranks, wanted)
     finally:
         for module, training in modes.items():
             module.training = training
 
 
+def is_gcn(model: Stack) -> bool:
+    return getattr(_first_layer(model), "backbone", None) == "gcn"
+
+
+def _first_layer(model: Stack) -> Any:
+    """What holds the options of the model's layers."""
+    return model.convs[0] if isinstance(model, NASC) else model
+
+
+def _normalizes(model: Stack) -> bool:
+    return bool(_first_layer(model).normalize)
+
+
+def _without_normalizing(model: Stack) -> Stack:
+    """A copy of a GCN that takes its matrix from the sampler, since a block lacks the degrees."""
+    model = copy.deepcopy(model)
+    for conv in model.convs:
+        conv.__dict__.update(normalize=False, kind=Neighbours(None, False, False))
+    return model
+
+
 def _check_blocks_suffice(model: Stack, sampler: NeighborSampler) -> None:
-    conv: Any = model.convs[0] if isinstance(model, NASC) else model
-    is_gcn = getattr(conv, "backbone", None) == "gcn"
-    if is_gcn != sampler.gcn_norm or (is_gcn and conv.normalize):
+    conv = _first_layer(model)
+    if not is_gcn(model):
+        fits = not sampler.gcn_norm
+    elif _normalizes(model):
+        fits = getattr(conv, "add_self_loops", True)
+    else:
+        fits = sampler.gcn_norm or sampler._values is not None
+    if not fits:
         raise ValueError(
-            "a block lacks the whole graph's degrees, so the GCN backbone, and only it, takes "
-            "NASC(normalize=False) and NeighborSampler(gcn_norm=True)"
+            "NeighborSampler(gcn_norm=True) gives the GCN matrix with its self-loops, so it fits "
+            "only the GCN backbone with those loops, and NASC(normalize=False) needs it"
         )
     if getattr(conv, "neighbors", None) == "sym":
         raise ValueError("a block lacks the whole graph's degrees, which neighbors='sym' needs")
@@ -85,30 +137,41 @@ def _check_norms(model: Stack) -> None:
             )
 
 
-def _infer(model: Stack, x: Features, sampler: NeighborSampler, size: int, ranks: Ranks) -> Tensor:
-    device = next(model.parameters()).device
+def _infer(
+    model: Stack, x: Features, sampler: NeighborSampler, size: int, ranks: Ranks, wanted: Wanted
+) -> Outputs:
+    device, last = next(model.parameters()).device, len(model.convs) - 1
 
-    def over_all_nodes(compute: Callable[[Tensor], Tensor]) -> Tensor:
-        out, share = None, ranks.share(x.shape[0])
+    def over_all_nodes(compute: Callable[[Tensor], list[Tensor]]) -> list[Tensor]:
+        outs, share = list[Tensor](), ranks.share(x.shape[0])
         own = torch.arange(share.start, share.stop, device=x.device)
-        for index, nodes in enumerate(own.split(size)):  # An empty share still shows the width.
-            rows = compute(nodes)
-            if out is None:
-                out = rows.new_empty(x.shape[0], rows.size(1), device=x.device)
-            out[share][index * size : (index + 1) * size] = rows
-        assert out is not None
-        ranks.complete(out)
-        return out
+        for index, nodes in enumerate(own.split(size)):  # An empty share still shows the widths.
+            parts = compute(nodes)
+            outs = outs or [p.new_empty(x.shape[0], p.size(1), device=x.device) for p in parts]
+            for out, rows in zip(outs, parts, strict=True):
+                out[share][index * size : (index + 1) * size] = rows
+        for out in outs:
+            ranks.complete(out)
+        return outs
 
-    def layer(nodes: Tensor) -> Tensor:
+    def layer(nodes: Tensor) -> list[Tensor]:
+        """The layer's result, then its α if that is wanted, then the embeddings if those are."""
         sources, (graph,), (weight,) = sampler.sample(nodes, [ALL]).to(device)
         inputs = hidden.index_select(0, sources.to(x.device)).to(device)
-        initial = None if x_0 is None else x_0[nodes].to(device)
-        out = model._layer(depth, inputs, initial, Context(graph, weight))
-        return model.lin_out(out) if depth == len(model.convs) - 1 else out
+        initial, extras = None if x_0 is None else x_0[nodes].to(device), []
+        if wanted.alphas and isinstance(model, NASC):
+            out, alpha = model._call(depth, inputs, Context(graph, weight), return_alpha=True)
+            extras.append(alpha.mean(1, keepdim=True))
+        else:
+            out = model._layer(depth, inputs, initial, Context(graph, weight))
+        extras += [out] if depth == embedding_depth else []
+        return [model.lin_out(out) if depth == last else out, *extras]
 
-    hidden = over_all_nodes(lambda nodes: model._embed(x[nodes].to(device)))
-    x_0 = hidden if model._keeps_initial else None
-    for depth in range(len(model.convs)):  # noqa: B007 (`layer` reads it.)
-        hidden = over_all_nodes(layer)
-    return hidden
+    embedding_depth = last - model._head_convs if wanted.embeddings else None
+    (hidden,) = over_all_nodes(lambda nodes: [model._embed(x[nodes].to(device))])
+    x_0, embeddings, alphas = hidden if model._keeps_initial else None, None, []
+    for depth in range(last + 1):
+        hidden, *extras = over_all_nodes(layer)
+        embeddings = extras.pop() if depth == embedding_depth else embeddings
+        alphas += extras
+    return Outputs(hidden, embeddings, alphas)

@@ -136,7 +136,6 @@ def test_a_figure_is_given_only_for_the_papers_model_split_and_metric(flags, fig
         ("--json .", "is not a regular file"),
         ("--json a --checkpoint a", "the same file"),
         ("--resume", "add --checkpoint"),
-        ("--resume --checkpoint absent.pt", "there is no checkpoint"),
     ],
 )
 def test_a_fault_in_the_flags_gets_one_line(refusal, command, advice):

@@ -206,6 +206,20 @@ def test_ogbs_question_without_a_terminal_gets_one_line(monkeypatch, refusal):
     assert "once in a terminal" in refusal("--dataset ogbn-products")
 
 
+def test_the_real_cause_of_a_failed_download_is_named(monkeypatch, refusal):
+    def gone(url, **_):
+        raise urllib.error.HTTPError(url, 404, "Not Found", {}, None)
+
+    monkeypatch.setattr(urllib.request, "urlopen", gone)
+    assert "put deezer_europe.npz in data/DeezerEurope/raw" in refusal("--dataset deezer")
+    assert "no longer offers it (404)" in refusal("--dataset tolokers")
+    pytest.importorskip("ogb")
+    Path("data/arxiv.zip").write_bytes(b"PK\x03\x04 cut short")
+    response = Mock(**{"info.return_value": {"Content-Length": 9}})
+    monkeypatch.setattr(urllib.request, "urlopen", lambda _: response)
+    assert "data/arxiv.zip is an unfinished download" in refusal("--dataset ogbn-arxiv")
+
+
 def test_damaged_files_and_a_read_only_root_get_one_line(monkeypatch, refusal):
     (raw("DeezerEurope/raw") / "deezer_europe.npz").write_text("cut short")
     assert "move its folder away" in refusal("--dataset deezer")

@@ -5,11 +5,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch_geometric.data import Data
+from scipy.sparse import csr_matrix
+from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.transforms import ToUndirected
+from torch_geometric.utils import to_undirected
 
 from nasc_kernels.models import SparseFeatures
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.files import load_file
+from nasc_kernels.train.data.inputs import undirected
 from nasc_kernels.train.data.problem import prepare
 from python_tests.train import neighbourly as make
 
@@ -60,7 +64,10 @@ def test_the_keys_of_platonovs_files_are_read(arrays):
 @pytest.mark.parametrize("form", [Data, dict])
 def test_torch_files_are_read(arrays, form):
     tensors = {key: torch.tensor(value) for key, value in arrays.items()}
-    torch.save(form(**{**tensors, "x": tensors["x"].to_sparse()}), "graph.pt")
+    torch.save(
+        form(**{**tensors, "x": tensors["x"].to_sparse(), "y": tensors["y"].to(torch.uint16)}),
+        "graph.pt",
+    )
     assert_holds(read("graph.pt"), arrays)
 
 
@@ -85,9 +92,88 @@ def test_what_could_mislead_gets_a_warning(arrays):
     np.savez("graph.npz", **{**arrays, "test_mask": arrays["train_mask"]})
     with pytest.warns(UserWarning, match="in two masks"):
         read("graph.npz")
-    np.savez("graph.npz", **arrays, edge_weight=np.ones(30))
-    with pytest.warns(UserWarning, match="edge_weight"):
-        read("graph.npz")
+    np.savez("graph.npz", **arrays, edge_weight=-np.ones(30))
+    with pytest.warns(UserWarning, match="edge_weight is not used"):
+        assert read("graph.npz").weight is None
+
+
+def test_splits_may_list_nodes(arrays):
+    lists = [np.flatnonzero(arrays[key]) for key in MASKS]
+    rest = {key: value for key, value in arrays.items() if key not in MASKS}
+    for names in (MASKS, ("train_idx", "valid_idx", "test_idx"), ("idx_train", "val", "test")):
+        np.savez("graph.npz", **rest, **dict(zip(names, lists, strict=True)))
+        assert_holds(read("graph.npz"), arrays)
+
+
+def test_edges_in_both_directions_are_not_doubled(arrays):
+    edges = arrays["edge_index"].T
+    rest = {key: value for key, value in arrays.items() if key != "edge_index"}
+    for listed in (edges, np.concatenate([edges[:10], edges[10::2]])):
+        np.savez("graph.npz", **rest, edges=listed, edge_weight=listed.sum(1))
+        problem = read("graph.npz")
+        assert_holds(problem, arrays)
+        assert problem.weight.tolist() == problem.graph.edge_index.sum(0).tolist()
+
+
+def test_undirected_edges_are_pygs_with_the_mean_weight():
+    edges, weight = torch.randint(9, (2, 60)), torch.rand(60)
+    torch.testing.assert_close(
+        undirected(edges, 9, weight), to_undirected(edges, weight, 9, "mean"), check_dtype=False
+    )
+
+
+def test_pygs_own_files_are_read(arrays):
+    data = ToUndirected()(Data(**{key: torch.tensor(value) for key, value in arrays.items()}))
+    torch.save(data, "graph.pt")
+    assert_holds(read("graph.pt"), arrays)
+    InMemoryDataset.save([data], "graph.pt")
+    assert_holds(read("graph.pt"), arrays)
+    InMemoryDataset.save([make.molecule(index % 3) for index in range(15)], "graphs.pt")
+    parts = read("graphs.pt").parts
+    assert [len(part) for part in parts.values()] == [9, 3, 3]
+    assert all(torch.equal(graph.edge_index, make.pairs(8).edge_index) for graph in parts["val"])
+
+
+def test_csr_parts_and_text_labels_without_a_split(arrays):
+    matrices = {
+        "adj": csr_matrix((np.ones(30), arrays["edge_index"])),
+        "attr": csr_matrix(arrays["x"]),
+    }
+    parts = {
+        f"{name}_{key}": getattr(matrix, key)
+        for name, matrix in matrices.items()
+        for key in ("data", "indices", "indptr", "shape")
+    }
+    labels = np.array(["a", "b", "c"])[arrays["y"]]
+    labels[0] = ""
+    np.savez("graph.npz", **parts, labels=labels)
+    problem = read("graph.npz")
+    torch.testing.assert_close(problem.x, torch.tensor(arrays["x"]))
+    assert problem.y[1:].tolist() == arrays["y"][1:].tolist() and problem.graph.num_edges == 30
+    assert sum(problem.masks.values()).flatten().tolist() == [0] + [1] * 29
+
+
+def test_sparse_features_stay_sparse(train):
+    size = 200_000  # Dense, they would take 160 GB.
+    nodes = torch.arange(size)
+    x = torch.sparse_coo_tensor(nodes.repeat(2, 1), torch.ones(size), check_invariants=True)
+    torch.save({"x": x, "edge_index": nodes.view(2, -1), "y": nodes % 2}, "graph.pt")
+    assert train("--data graph.pt --hidden 2 --layers 1 --epochs 1 --features sum")["runs"]
+
+
+def test_the_task_is_told_from_the_targets(refusal):
+    def task(y, **settings):
+        np.savez("graph.npz", x=np.ones((1900, 1)), edge_index=np.zeros((2, 0), int), y=y)
+        found = read("graph.npz", **settings).task
+        return found.kind, found.out_channels
+
+    nodes = np.arange(1900)
+    assert task(np.eye(4)[nodes % 4]) == ("single-label", 4)
+    assert task(np.eye(4)[nodes % 4], metric="micro-f1") == ("multi-label", 4)
+    assert task(nodes % 600) == ("single-label", 600)
+    assert task(nodes * 7 % 3500) == ("regression", 1)
+    assert task(nodes % 50 * 70, metric="mae") == ("regression", 1)
+    assert "add --metric mae if they are amounts" in refusal("--data graph.npz")
 
 
 @pytest.mark.parametrize("key", ["x", "edge_index", "y", *MASKS])
@@ -111,8 +197,9 @@ def test_a_missing_key_gets_one_line(arrays, refusal, key):
         ("y", lambda y: y - 1, "the class -1"),
         ("y", lambda y: y * 10**9, "number the classes from 0"),
         ("y", lambda y: y * np.nan, "NaN"),
-        ("y", lambda y: y.astype(str), "arrays of numbers"),
-        ("train_mask", np.flatnonzero, "not node ids"),
+        ("x", lambda x: x.astype(str), "array of numbers"),
+        ("train_mask", lambda mask: np.flatnonzero(mask) + 30, "node numbers below 30"),
+        ("train_mask", lambda mask: mask[1:].astype(int), "True or False for each of the 30"),
         ("val_mask", np.zeros_like, "val_mask selects no node"),
     ],
 )

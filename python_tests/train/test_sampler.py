@@ -3,12 +3,14 @@ import itertools
 import pytest
 import torch
 from scipy.stats import chisquare
+from torch_geometric.nn.conv.gcn_conv import gcn_norm as pyg_norm
 
 import nasc_kernels as nk
 from nasc_kernels.models import FDGATII, GCNII, NASC, SparseFeatures
 from nasc_kernels.train import NeighborSampler, infer_layerwise
 from python_tests.models import dense
 from python_tests.models.dense import assert_same_function
+from python_tests.support import device_of
 
 NODES = 150
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
@@ -61,12 +63,30 @@ def test_layerwise_inference_equals_full_batch(cls, options, form):
     assert all(module.training for module in on_blocks.modules())
 
 
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.parametrize("gcn_norm", [False, True])
+def test_drawn_edges_keep_their_weights(backend, gcn_norm):
+    edge_index = dense.edges(NODES).unique(dim=1)
+    weight, device = torch.rand(edge_index.size(1)) + 0.1, device_of(backend)
+    edges, values = pyg_norm(edge_index, weight, NODES) if gcn_norm else (edge_index, weight)
+    matrix = torch.zeros(NODES, NODES).index_put_(tuple(edges), values)
+    with nk.use_backend(backend):
+        graph = nk.Graph(edge_index.to(device), NODES)
+        sampler = NeighborSampler(graph, gcn_norm=gcn_norm, edge_weight=weight.to(device))
+        nodes, (block,), (found,) = sampler.sample(torch.arange(40), [2]).to("cpu")
+    sources, targets = nodes.cpu()[block.edge_index]
+    expected = matrix[sources, targets]
+    if gcn_norm:  # A drawn edge stands for those that were not.
+        degree = (matrix > 0).sum(0)[targets] - 1
+        expected = torch.where(sources == targets, expected, expected * (degree / 2).clamp(min=1))
+    torch.testing.assert_close(found, expected)
+
+
 def test_layerwise_inference_refuses_what_would_be_inexact():
     edge_index, x = dense.edges(NODES), torch.randn(NODES, 5)
     plain, weighted = (NeighborSampler(edge_index, NODES, gcn_norm=on) for on in (False, True))
     for model, sampler in [
-        (NASC(5, 4, 1), plain),
-        (NASC(5, 4, 1), weighted),
+        (NASC(5, 4, 1, add_self_loops=False), weighted),
         (NASC(5, 4, 1, normalize=False), plain),
         (FDGATII(5, 4, 1), weighted),
     ]:

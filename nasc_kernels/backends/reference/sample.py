@@ -17,7 +17,8 @@ def sample(
     num_nodes, nodes, hops = graph.rowptr.numel() - 1, seeds, []
     local_ids = check_seeds(seeds, num_nodes)
     for limit in fanout:
-        rowptr, sources = draw(graph, nodes, limit, generator)
+        rowptr, entries = draw(graph, nodes, limit, generator)
+        sources = graph.col.index_select(0, entries).long()
         # A mask finds the new nodes without a sort, and in the order that they lie in memory.
         is_new = torch.zeros(num_nodes, dtype=torch.bool, device=nodes.device)
         new = is_new.index_fill_(0, sources, True).index_fill_(0, nodes, False).nonzero()[:, 0]
@@ -26,7 +27,8 @@ def sample(
         targets = torch.repeat_interleave(rowptr.diff().int(), output_size=sources.numel())
         edges = torch.stack([local_ids.index_select(0, sources), targets])
         num_loops = int((edges[0] == edges[1]).sum())
-        hops.append(Hop(nodes, rowptr, block_survey(edges, nodes.numel(), rows, num_loops, None)))
+        found = block_survey(edges, nodes.numel(), rows, num_loops, None)
+        hops.append(Hop(nodes, rowptr, found, entries if graph.with_entries else None))
     return hops
 
 
@@ -47,7 +49,7 @@ def check_seeds(seeds: Tensor, num_nodes: int) -> Tensor:
 def draw(
     graph: Neighbours, targets: Tensor, limit: int, generator: torch.Generator | None
 ) -> tuple[Tensor, Tensor]:
-    """Each target's drawn edges in CSR form: pointers, and int64 sources in the whole graph."""
+    """Each target's drawn edges in CSR form: pointers, and the entries of `graph.col`."""
     loops, starts = int(graph.has_loops), graph.rowptr[targets]
     degrees = graph.rowptr[targets + 1] - starts - loops
     counts = degrees if limit == ALL else degrees.clamp(max=limit)
@@ -58,7 +60,7 @@ def draw(
         entries[slots] = starts[crowded] + _subsets(degrees[crowded], limit, generator)
     if loops:
         entries[rowptr[1:] - 1] = starts + degrees
-    return rowptr, graph.col.index_select(0, entries).long()
+    return rowptr, entries
 
 
 def _range(start: int, stop: int, like: Tensor) -> Tensor:

@@ -84,6 +84,7 @@ def _draw_kernel(
     totals_ptr: tl.tensor,
     edges_ptr: tl.tensor,
     is_new_ptr: tl.tensor,
+    entries_ptr: tl.tensor,
     num_targets: tl.tensor,
     loops: tl.tensor,
     hop: tl.tensor,
@@ -120,6 +121,8 @@ def _draw_kernel(
             tl.store(edges_ptr + num_edges + edge, target.to(tl.int32), mask=live)
             is_new = tl.load(local_ptr + source, live, 0) == claim
             tl.store(is_new_ptr + edge, is_new.to(tl.int64), mask=live)
+            if entries_ptr is not None:
+                tl.store(entries_ptr + edge, start + index, mask=live)
         run += tl.num_programs(0)
 
 
@@ -169,7 +172,7 @@ def sample(
         rowptr = counts.cumsum(0)
         drawing = (nodes, graph.rowptr, graph.col, rowptr, keys, local, totals)
         threads, shape = min(most_edges, _MAX_PROGRAMS * RUN_LENGTH), (rows, loops, hop, slots)
-        launch_runs(_draw_kernel, threads, *drawing, None, None, *shape)
+        launch_runs(_draw_kernel, threads, *drawing, None, None, None, *shape)
         bad, num_edges, new, num_loops, *longest = totals[: _TOTALS.value].tolist()
         if bad:
             check_seeds(seeds, num_nodes)
@@ -178,10 +181,11 @@ def sample(
                 f"a block has {num_edges} edges; on a GPU the limit is {MAX_NODES - rows}"
             )
         edges, is_new = graph.col.new_empty((2, num_edges)), nodes.new_empty(num_edges)
-        launch_runs(_draw_kernel, min(threads, num_edges), *drawing, edges, is_new, *shape)
+        entries = nodes.new_empty(num_edges) if graph.with_entries else None
+        launch_runs(_draw_kernel, min(threads, num_edges), *drawing, edges, is_new, entries, *shape)
         targets, nodes = nodes, nodes.new_empty(rows + new)
         numbering = (edges, targets, local, is_new.cumsum(0), nodes, rows, num_edges)
         launch_runs(_number_kernel, max(rows, num_edges), *numbering)
         found = block_survey(edges, rows + new, rows, num_loops, (longest[0], longest[1]))
-        hops.append(Hop(nodes, rowptr, found))
+        hops.append(Hop(nodes, rowptr, found, entries))
     return hops

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.nn import Module
 
 from nasc_kernels.models import FDGATII, GCN, GCNII, NASC, GraphSAGE, SGFormer, SGFormerNASC
 from nasc_kernels.train.config.settings import Settings, applies
+from nasc_kernels.train.data.problem import Problem
+from nasc_kernels.train.data.tasks import Task
+from nasc_kernels.train.errors import InputError, check_memory
 
 CLASSES: dict[str, type[Module]] = {
     "nasc": NASC,
@@ -28,10 +33,52 @@ _SAME_NAME = (
 )
 
 
-def model_arguments(
-    settings: Settings, in_channels: int, out_channels: int, pooled: bool = False
-) -> dict[str, Any]:
-    """The keywords for `CLASSES[settings.model]`. With `pooled`, the targets are of graphs."""
+class Rescale(Module):
+    """Takes a model's results from unit size to that of its targets."""
+
+    center: Tensor
+    spread: Tensor
+
+    def __init__(self, center: tuple[float, ...], spread: tuple[float, ...]) -> None:
+        super().__init__()
+        self.register_buffer("center", torch.tensor(center))
+        self.register_buffer("spread", torch.tensor(spread))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.spread + self.center
+
+
+def build_model(name: str, arguments: dict[str, Any], task: Task | None) -> Module:
+    model: Any = CLASSES[name](**arguments)
+    if task is not None and task.center is not None and task.spread is not None:
+        model.lin_out = torch.nn.Sequential(model.lin_out, Rescale(task.center, task.spread))
+    return model
+
+
+def check_fits(settings: Settings, problem: Problem) -> None:
+    """Refuse a model that is too large, without making it."""
+    try:
+        with torch.device("meta"):
+            model = CLASSES[settings.model](**arguments_for(settings, problem))
+    except ValueError as error:
+        raise InputError(f"these settings make no model: {error}") from None
+    size = sum(weight.nbytes for weight in model.parameters())
+    copies = 5  # The gradient, Adam's two moments, and the best epoch's weights.
+    check_memory(copies * size, f"training --hidden {settings.hidden} --layers {settings.layers}")
+
+
+def arguments_for(settings: Settings, problem: Problem) -> dict[str, Any]:
+    arguments = model_arguments(settings, problem.in_channels, problem.task.out_channels)
+    if problem.pooled and settings.head_layers > 1:  # The mean commutes with one linear layer.
+        arguments["pool"] = "mean"
+    attends = settings.model == "fdgatii" or settings.backbone in ("gat", "gatv2", "transformer")
+    if problem.is_weighted and attends:  # Attention takes a weight as a feature of its edge.
+        arguments["edge_dim"] = 1
+    return arguments
+
+
+def model_arguments(settings: Settings, in_channels: int, out_channels: int) -> dict[str, Any]:
+    """The keywords for `CLASSES[settings.model]`."""
     arguments = {
         "in_channels": in_channels,
         "hidden_channels": settings.hidden,
@@ -45,6 +92,4 @@ def model_arguments(
         arguments["variant"] = settings.variant
     elif settings.norm != "none":
         arguments["norm"] = f"{settings.norm}_norm"
-    if pooled and settings.head_layers > 1:  # The mean commutes with one linear layer.
-        arguments["pool"] = "mean"
     return arguments

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -18,7 +17,7 @@ SGFORMERS, PLAIN = ("sgformer-nasc", "sgformer"), ("gcn", "sage")
 _NASC, _II, _FDGATII = MODELS[:2], MODELS[2:4], MODELS[2:3]
 _NOT_II = (*_NASC, *MODELS[4:])
 DEFAULT_FANOUT = 10
-DEEPEST_UNWEIGHTED = 4  # Layers of `y + x + h`, each of which about doubles the features.
+_DEEPEST_UNWEIGHTED = 4  # Layers of `y + x + h`, each of which about doubles the features.
 
 
 @dataclass(frozen=True)
@@ -50,11 +49,18 @@ def _to_fanout(text: str) -> tuple[int, ...]:
 
 POSITIVE = Parser("a positive integer", int, lambda value: value > 0)
 _COUNT = Parser("an integer of at least 0", int, lambda value: value >= 0)
+SIZE = Parser("an integer from 0 to 10^18", int, lambda value: 0 <= value <= 10**18)
+_WIDTH = Parser("an integer from 1 to 2^20", int, lambda value: 0 < value <= 2**20)
+_DEPTH = Parser("an integer from 1 to 10,000", int, lambda value: 0 < value <= 10_000)
+_STEPS = Parser("an integer from 0 to 10,000", int, lambda value: 0 <= value <= 10_000)
+_LENGTH = Parser("an integer from 1 to 10^18", int, lambda value: 0 < value <= 10**18)
 _FRACTION = Parser("a number from 0 to 1", float, lambda value: 0 <= value <= 1)
-_RATE = Parser("a number of at least 0", float, lambda value: 0 <= value < math.inf)
+_RATE = Parser("a number from 0 to 10^30", float, lambda value: 0 <= value <= 1e30)
 _ALPHA = Parser("node, channel, none or a number from 0 to 1", _to_alpha)
 _FANOUT = Parser(
-    "a list such as 10,10,all", _to_fanout, lambda hops: all(k > 0 or k == ALL for k in hops)
+    "a list such as 10,10,all",
+    _to_fanout,
+    lambda hops: all(0 < k <= 10**18 or k == ALL for k in hops),
 )
 
 
@@ -68,8 +74,8 @@ class Settings:
     """The defaults here are NASC's on a graph that has no preset."""
 
     model: str = _flag("nasc", one_of(*MODELS), "the model")
-    hidden: int = _flag(64, POSITIVE, "the layers' width")
-    layers: int = _flag(3, POSITIVE, "the number of graph layers")
+    hidden: int = _flag(64, _WIDTH, "the layers' width")
+    layers: int = _flag(3, _DEPTH, "the number of graph layers")
     dropout: float = _flag(0.5, _FRACTION, "dropout in every layer")
     alpha: str | float | None = _flag(
         "node",
@@ -87,13 +93,13 @@ class Settings:
     norm: str = _flag("none", one_of("none", "batch"), "before each activation", _NOT_II)
     act: str = _flag("relu", one_of("relu", "gelu", "elu", "silu", "tanh"), "the activation")
     head_layers: int = _flag(
-        1, _COUNT, "linear layers at the end; gcn and sage may have 0", _NOT_II
+        1, _STEPS, "linear layers at the end; gcn and sage may have 0", _NOT_II
     )
     heads: int = _flag(
         1, POSITIVE, "of global attention; for nasc, the backbone's", ("nasc", *SGFORMERS)
     )
     graph_weight: float = _flag(0.8, _FRACTION, "the local branch's share", SGFORMERS)
-    global_layers: int = _flag(1, POSITIVE, "the number of attention layers", SGFORMERS)
+    global_layers: int = _flag(1, _DEPTH, "the number of attention layers", SGFORMERS)
     global_dropout: float = _flag(0.2, _FRACTION, "dropout in the global branch", SGFORMERS)
     global_norm: bool = _flag(True, None, "layer norm in the global branch", SGFORMERS)
     global_act: bool = _flag(True, None, "the activation after attention", SGFORMERS)
@@ -112,22 +118,23 @@ class Settings:
 
     split: str = _flag("public", one_of(*SPLITS), "for Cora, CiteSeer and PubMed")
     edges: str = _flag("given", one_of("given", "flipped", "undirected"), "the edges' direction")
+    edge_weights: bool = _flag(True, None, "use the data's edge weights, if it has any")
     features: str = _flag("given", one_of("given", "sum"), "sum scales each row to sum 1")
-    walk_steps: int = _flag(0, _COUNT, "append this many random-walk encodings, on lists of graphs")
+    walk_steps: int = _flag(0, _STEPS, "append this many random-walk encodings, on lists of graphs")
     metric: str | None = _flag(None, one_of(*METRICS), "by default the data set's own")
 
     optimizer: str = _flag("adam", one_of("adam", "adamw"), "the optimizer")
     lr: float = _flag(0.01, _RATE, "its learning rate")
     weight_decay: float = _flag(5e-4, _RATE, "its weight decay")
     schedule: str = _flag("constant", one_of("constant", "cosine"), "the rate over the epochs")
-    warmup: int = _flag(0, _COUNT, "the epochs over which the rate rises at first")
+    warmup: int = _flag(0, SIZE, "the epochs over which the rate rises at first")
     clip: float = _flag(0.0, _RATE, "the largest norm of the gradient; 0: any")
-    epochs: int = _flag(300, POSITIVE, "the most epochs in a run")
+    epochs: int = _flag(300, _LENGTH, "the most epochs in a run")
     patience: int = _flag(100, _COUNT, "stop after this many epochs with no better one; 0: never")
     select: str = _flag("metric", one_of("metric", "loss"), "what, on validation, makes one better")
     runs: int | None = _flag(None, POSITIVE, "run r uses split r; by default one run a split")
     seed: int = _flag(0, _COUNT, "the seed of all randomness")
-    batch_size: int = _flag(0, _COUNT, "nodes or graphs a step and process; 0: all")
+    batch_size: int = _flag(0, SIZE, "nodes or graphs a step and process; 0: all")
     fanout: tuple[int, ...] | None = _flag(
         None, _FANOUT, f"neighbours drawn at each hop from the seeds; {DEFAULT_FANOUT} by default"
     )
@@ -158,6 +165,16 @@ class Settings:
                 f"--fanout must list one number for each of the {self.layers} layers, "
                 f"got {len(self.fanout)}"
             )
+
+    def doubts(self, is_weighted: bool) -> list[str]:
+        """What will run, but not as the user may expect."""
+        found = []
+        if self.alpha is None and self.skip == "nasc" and self.layers > _DEEPEST_UNWEIGHTED:
+            found.append("--alpha none trains badly at this depth: try --alpha node")
+        has_own_h = self.skip == "nasc" and self.neighbors != "own"
+        if is_weighted and self.backbone == "gin" and not has_own_h:
+            found.append("GIN takes no edge weights, so they have no effect with these settings")
+        return found
 
     def as_dict(self) -> dict[str, Any]:
         """The settings that apply to this model, in plain types."""

@@ -6,6 +6,7 @@ import http.client
 import os
 import re
 import urllib.error
+import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -215,6 +216,21 @@ def load_dataset(
 
 
 def _explain(name: str, root: Path, error: Exception) -> str:
+    if isinstance(error, zipfile.BadZipFile):  # A loader takes any archive there for a whole one.
+        archives = (path for path in root.rglob("*.zip") if not zipfile.is_zipfile(path))
+        if (cut := next(archives, None)) is not None:
+            return f"{cut} is an unfinished download: delete it to download {name} again"
+    if name == "deezer" and _is_network_fault(error):
+        return (
+            f"deezer is not under {root}, and its download failed ({summary(error)}). PyG's "
+            f"address for it is reported dead: put deezer_europe.npz in "
+            f"{root / 'DeezerEurope/raw'}, or point --root at a folder that holds it"
+        )
+    if isinstance(error, urllib.error.HTTPError) and error.code in (401, 403, 404, 410):
+        return (
+            f"{name} is not under {root}, and {error.url} no longer offers it ({error.code}): "
+            "upgrade its loader, or point --root at a folder that holds it"
+        )
     if _is_network_fault(error):
         return (
             f"{name} is not under {root} and its download failed ({summary(error)}): "

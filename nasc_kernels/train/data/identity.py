@@ -9,25 +9,27 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from nasc_kernels.train.data.files import Contents
+from nasc_kernels.train.data.files import Contents, graphs_in
 from nasc_kernels.train.data.splits import PARTS
 
-_KEYS = ("x", "edge_index", "edge_weight", "y", *(f"{part}_mask" for part in PARTS))
+INPUTS = ("x", "edge_index", "edge_weight")
+_ALL = (*INPUTS, "y", *(f"{part}_mask" for part in PARTS))
 
 
-def digest(contents: Contents) -> str:
-    """It changes with any value that training reads, and not with the file's name or format."""
+def digest(contents: Contents, keys: tuple[str, ...] = _ALL) -> str:
+    """It changes with any value under these keys, and not with the file's name."""
     found = hashlib.sha256()
-    for part, graphs in ({"": [contents]} if isinstance(contents, Data) else contents).items():
-        for graph in graphs:
-            for key, tensor in _tensors(graph):
-                found.update(f"{part} {key} {list(tensor.shape)}".encode())
-                found.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    for name, graph in graphs_in(contents):
+        for key, tensor in _tensors(graph, keys):
+            found.update(f"{name} {key} {list(tensor.shape)}".encode())
+            found.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    if "y" in keys:
+        found.update(repr(getattr(graph, "class_names", None)).encode())
     return found.hexdigest()
 
 
-def _tensors(graph: Data) -> Iterator[tuple[str, Tensor]]:
-    for key in _KEYS:
+def _tensors(graph: Data, keys: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
+    for key in keys:
         if not isinstance(value := getattr(graph, key, None), Tensor):
             continue
         if value.layout == torch.strided:

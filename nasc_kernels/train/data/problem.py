@@ -8,18 +8,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
-from torch_geometric.transforms import AddRandomWalkPE
-from torch_geometric.utils import to_undirected
 
 from nasc_kernels.graph import Graph
-from nasc_kernels.models.features import Features, SparseFeatures
+from nasc_kernels.models.features import Features
 from nasc_kernels.train.config.settings import Settings
-from nasc_kernels.train.data.files import Contents
-from nasc_kernels.train.data.splits import PARTS
+from nasc_kernels.train.data.files import Contents, graphs_in
+from nasc_kernels.train.data.inputs import large_graph, small_graph, tensor_of
+from nasc_kernels.train.data.splits import PARTS, random_parts
 from nasc_kernels.train.data.tasks import Task
 from nasc_kernels.train.errors import InputError
-
-_SPARSE_DENSITY = 0.1  # Features with a smaller share of non-zeros are stored sparse.
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,7 @@ class OneGraph:
     graph: Graph
     y: Tensor
     masks: dict[str, Tensor]
+    weight: Tensor | None = None
     pooled = False
 
     @property
@@ -40,6 +38,20 @@ class OneGraph:
     @property
     def num_splits(self) -> int:
         return self.masks["train"].size(1)
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.weight is not None
+
+    def targets(self, part: str, split: int) -> Tensor:
+        return self.y[self.masks[part][:, split]]
+
+    def parts_of(self, split: int) -> Tensor:
+        """For each row of a prediction, its index in `PARTS`, or -1."""
+        parts = torch.full(self.y.shape[:1], -1, dtype=torch.int8)
+        for index, part in enumerate(PARTS):
+            parts[self.masks[part][:, split]] = index
+        return parts
 
     def __str__(self) -> str:
         return f"{self.graph.num_targets:,} nodes, {self.graph.num_edges:,} edges"
@@ -52,11 +64,22 @@ class ManyGraphs:
     task: Task
     parts: dict[str, list[Data]]
     pooled: bool
+    in_file_order: Tensor  # What `parts_of` gives.
     num_splits = 1
 
     @property
     def in_channels(self) -> int:
         return self.parts["train"][0].x.size(1)
+
+    @property
+    def is_weighted(self) -> bool:
+        return "edge_weight" in self.parts["train"][0]
+
+    def targets(self, part: str, split: int) -> Tensor:
+        return torch.cat([graph.y for graph in self.parts[part]])
+
+    def parts_of(self, split: int) -> Tensor:
+        return self.in_file_order
 
     def __str__(self) -> str:
         count = sum(map(len, self.parts.values()))
@@ -66,46 +89,67 @@ class ManyGraphs:
 Problem = OneGraph | ManyGraphs
 
 
-def prepare(contents: Contents, settings: Settings) -> Problem:
-    """Check what a loader gave, and apply the settings for edges, features and the metric."""
+def prepare(contents: Contents, settings: Settings, literal: bool = False) -> Problem:
+    """Check what a loader gave, apply the settings, and make a split if there is none.
+
+    `literal` is that of `Task.of`.
+    """
     if isinstance(contents, Data):
-        return _one_graph(contents, settings)
-    return _many_graphs(contents, settings)
+        return _one_graph(contents, settings, literal)
+    return _many_graphs(contents, settings, literal)
 
 
-def _one_graph(data: Data, settings: Settings) -> OneGraph:
-    if settings.walk_steps:
-        raise InputError("--walk-steps is for lists of small graphs: leave it out")
-    x, graph = _structure(data, settings)
-    y, size = _tensor(data, "y"), x.size(0)
+def small_graphs(contents: Contents, settings: Settings) -> list[Data]:
+    """Every graph of a list, in the file's order and without its targets."""
+    graphs = []
+    for name, data in graphs_in(contents):
+        try:
+            graphs.append(small_graph(data, settings))
+        except InputError as error:
+            raise InputError(f"in {name}, {error}") from None
+    _check_widths(graphs, "x")
+    if any("edge_weight" in graph for graph in graphs):
+        for graph in (graph for graph in graphs if "edge_weight" not in graph):
+            graph.edge_weight = torch.ones(graph.num_edges)
+    return graphs
+
+
+def _one_graph(data: Data, settings: Settings, literal: bool) -> OneGraph:
+    x, graph, weight = large_graph(data, settings)
+    y, size = tensor_of(data, "y"), x.shape[0]
     if y.dim() not in (1, 2) or y.size(0) != size or not y.numel():
         raise InputError(f"y must have one row for each of the {size} nodes, got {list(y.shape)}")
     y = y.reshape(size, -1)
-    masks = {part: _mask(data, f"{part}_mask", size) for part in PARTS}
-    counts = [mask.size(1) for mask in masks.values()]
-    if set(counts) - {1, max(counts)}:
-        raise InputError(f"the three masks must hold equally many splits, got {counts}")
-    masks = {part: mask.expand(-1, max(counts)) for part, mask in masks.items()}
-    train, val, test = masks.values()
-    if (train & (val | test) | val & test).any():
-        warnings.warn("some nodes are in two masks, which flatters the scores", stacklevel=2)
-    task = Task.of(y[(train | val | test).any(1)], settings.metric)
-    sparse = int(x.count_nonzero()) < _SPARSE_DENSITY * x.numel()
-    return OneGraph(task, SparseFeatures(x) if sparse else x, graph, task.targets(y), masks)
+    if any(f"{part}_mask" in data for part in PARTS):
+        masks = _given_masks(data, size)
+    else:
+        parts = random_parts(y, _is_labelled(y, settings), settings.seed)
+        masks = {part: (parts == index)[:, None] for index, part in enumerate(PARTS)}
+    used = torch.stack([mask.any(1) for mask in masks.values()]).any(0)
+    is_named = getattr(data, "class_names", None) is not None
+    metric = settings.metric or ("accuracy" if is_named else "mae" if "layout" in data else None)
+    task = Task.of(y[used], metric, literal)
+    task = task if literal else task.scaled_for(y[masks["train"][:, 0]])
+    return OneGraph(task, x, graph, task.targets(y), masks, weight)
 
 
-def _many_graphs(contents: dict[str, list[Data]], settings: Settings) -> ManyGraphs:
-    parts: dict[str, list[Data]] = {part: [] for part in PARTS}
-    for part, stored in contents.items():
-        for index, data in enumerate(stored):
-            try:
-                x, graph = _structure(data, settings)
-                if settings.walk_steps:
-                    x = torch.cat([x, _return_chances(graph, settings.walk_steps)], dim=1)
-                parts[part].append(Data(x=x, edge_index=graph.edge_index, y=_tensor(data, "y")))
-            except InputError as error:
-                raise InputError(f"in {part} graph {index}, {error}") from None
-    graphs = [graph for part in parts.values() for graph in part]
+def _is_labelled(y: Tensor, settings: Settings) -> Tensor:
+    """A row without a label has NaN, or -1 where the others are classes."""
+    is_known = ~y.isnan().any(1)
+    known = y[is_known]
+    is_whole = not y.is_floating_point() or bool((known == known.round()).all())
+    if settings.metric == "mae" or not is_whole or (known < -1).any():
+        return is_known
+    return is_known & (y >= 0).all(1)
+
+
+def _many_graphs(contents: Contents, settings: Settings, literal: bool) -> ManyGraphs:
+    graphs = small_graphs(contents, settings)
+    for graph, (name, data) in zip(graphs, graphs_in(contents), strict=True):
+        try:
+            graph.y = tensor_of(data, "y")
+        except InputError as error:
+            raise InputError(f"in {name}, {error}") from None
     pooled = any(graph.y.shape[:1] != graph.x.shape[:1] for graph in graphs)
     for graph in graphs:
         if graph.y.dim() > 2 or (pooled and graph.y.shape[:-1].numel() > 1) or not graph.y.numel():
@@ -114,70 +158,66 @@ def _many_graphs(contents: dict[str, list[Data]], settings: Settings) -> ManyGra
                 f"got {list(graph.y.shape)} for a graph of {graph.num_nodes} nodes"
             )
         graph.y = graph.y.reshape(1 if pooled else graph.num_nodes, -1)
-    for key in ("x", "y"):
-        widths = sorted({graph[key].size(1) for graph in graphs})
-        if len(widths) > 1:
-            raise InputError(f"{key} must have the same columns in every graph, got {widths}")
-    task = Task.of(torch.cat([graph.y for graph in graphs]), settings.metric)
-    for graph in graphs:
-        graph.y = task.targets(graph.y)
-    return ManyGraphs(task, parts, pooled)
+    _check_widths(graphs, "y")
+    y, rows = torch.cat([g.y for g in graphs]), torch.tensor([g.y.size(0) for g in graphs])
+    if isinstance(contents, dict):
+        part_of = torch.tensor([at for at, part in enumerate(PARTS) for _ in contents[part]])
+    else:
+        strata = y if pooled else torch.zeros(len(graphs), 2)
+        part_of = random_parts(strata, _is_labelled(strata, settings), settings.seed)
+    by_row = part_of.repeat_interleave(rows).to(torch.int8)
+    task = Task.of(y[by_row >= 0], settings.metric, literal)
+    task = task if literal else task.scaled_for(y[by_row == 0])
+    parts: dict[str, list[Data]] = {part: [] for part in PARTS}
+    for graph, index in zip(graphs, part_of.tolist(), strict=True):
+        if index >= 0:
+            graph.y = task.targets(graph.y)
+            parts[PARTS[index]].append(graph)
+    return ManyGraphs(task, parts, pooled, by_row)
 
 
-def _return_chances(graph: Graph, steps: int) -> Tensor:
-    """For walks of 1 to `steps` random steps from each node, the chance of ending there."""
-    data = Data(edge_index=graph.edge_index, num_nodes=graph.num_targets)
-    return AddRandomWalkPE(steps)(data).random_walk_pe
+def _check_widths(graphs: list[Data], key: str) -> None:
+    widths = sorted({graph[key].size(1) for graph in graphs})
+    if len(widths) > 1:
+        raise InputError(f"{key} must have the same columns in every graph, got {widths}")
 
 
-def _tensor(data: Data, key: str) -> Tensor:
-    if key not in data:
-        raise InputError(
-            f"the data has no {key}: add it. A graph needs x, edge_index and y, "
-            "and a single graph also train_mask, val_mask and test_mask"
-        )
-    value = data[key]
-    if not isinstance(value, Tensor) or value.is_complex():
-        raise InputError(f"{key} must be a tensor of real numbers, got {type(value).__name__}")
-    return value.detach().to_dense()
-
-
-def _structure(data: Data, settings: Settings) -> tuple[Tensor, Graph]:
-    x, edge_index = _tensor(data, "x").float(), _tensor(data, "edge_index")
-    if x.dim() != 2 or not x.numel():
-        raise InputError(f"x must have shape [nodes, features], got {list(x.shape)}")
-    if not torch.stack(x.aminmax()).isfinite().all():
-        node = int((~x.isfinite()).nonzero()[0, 0])
-        raise InputError(f"x holds NaN or inf at node {node}: fill in the missing values")
-    if settings.features == "sum":
-        x = torch.nn.functional.normalize(x, p=1)
-    if "edge_weight" in data:
-        warnings.warn("the trainer does not use the data's edge_weight", stacklevel=2)
-    if edge_index.dtype in (torch.uint8, torch.int8, torch.int16):
-        edge_index = edge_index.int()
-    try:
-        graph = Graph(edge_index, x.size(0))
-    except (TypeError, ValueError, IndexError) as error:
-        raise InputError(
-            f"{error}: store edges as two rows of integers, numbering the rows of x from 0"
-        ) from None
-    if settings.edges == "flipped":
-        graph = Graph(edge_index.flip(0), x.size(0))
-    elif settings.edges == "undirected":
-        graph = Graph(to_undirected(graph.edge_index, num_nodes=x.size(0)), x.size(0))
-    return x, graph
+def _given_masks(data: Data, size: int) -> dict[str, Tensor]:
+    masks = {part: _mask(data, f"{part}_mask", size) for part in PARTS}
+    counts = [mask.size(1) for mask in masks.values()]
+    if set(counts) - {1, max(counts)}:
+        raise InputError(f"the three masks must hold equally many splits, got {counts}")
+    masks = {part: mask.expand(-1, max(counts)) for part, mask in masks.items()}
+    train, val, test = masks.values()
+    if (train & (val | test) | val & test).any():
+        warnings.warn("some nodes are in two masks, which flatters the scores", stacklevel=2)
+    return masks
 
 
 def _mask(data: Data, key: str, size: int) -> Tensor:
-    stored = _tensor(data, key)
+    """`[nodes, splits]`, from booleans or from lists of node numbers."""
+    stored = tensor_of(data, key)
     mask = stored[:, None] if stored.dim() == 1 else stored
     if stored.dim() == 2 and stored.size(0) != size:
         mask = stored.t()
     if mask.dim() != 2 or mask.size(0) != size or ((mask != 0) & (mask != 1)).any():
-        raise InputError(
-            f"{key} must hold True or False for each of the {size} nodes, as [nodes] or "
-            f"[nodes, splits], not node ids; got {stored.dtype} of shape {list(stored.shape)}"
-        )
+        if (listed := _from_lists(stored, size)) is None:
+            raise InputError(
+                f"{key} must hold True or False for each of the {size} nodes, or list different "
+                f"node numbers below {size}; got {stored.dtype} of shape {list(stored.shape)}"
+            )
+        mask = listed
     if not mask.numel() or not mask.any(0).all():
         raise InputError(f"{key} selects no node in a split: mark at least one in each")
     return mask.bool()
+
+
+def _from_lists(stored: Tensor, size: int) -> Tensor | None:
+    """The mask of one list of node numbers, or of a row of them for each split."""
+    lists = stored.reshape(1, -1) if stored.dim() < 2 or stored.size(1) == 1 else stored
+    if stored.dtype == torch.bool or lists.dim() != 2:
+        return None
+    if not ((lists >= 0) & (lists < size) & (lists % 1 == 0)).all():
+        return None
+    mask = torch.zeros(len(lists), size, dtype=torch.bool).scatter_(1, lists.long(), True)
+    return mask.t() if int(mask.sum()) == lists.numel() else None

@@ -3,11 +3,45 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask
 
+from nasc_kernels.train.errors import InputError
+
 PARTS = ("train", "val", "test")
 SPLITS = ("public", "geom-gcn", "sgformer")  # Of Cora, CiteSeer and PubMed.
+
+
+def random_parts(y: Tensor, is_labelled: Tensor, seed: int) -> Tensor:
+    """`stratified`, with at least one item in each part."""
+    parts = stratified(y, is_labelled, seed)
+    if not (parts == 2).any():
+        raise InputError(
+            f"{int(is_labelled.sum())} items have a label, and no class has the 3 that training, "
+            "validation and test need: label more, or check which labels are to be predicted"
+        )
+    return parts
+
+
+def stratified(y: Tensor, chosen: Tensor, seed: int) -> Tensor:
+    """Deal the chosen items of each class out 60:20:20, as indices in `PARTS`. Others get -1.
+
+    Amounts are dealt out in runs of five, in order of size. Several columns make one class, unless
+    they are one-hot.
+    """
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    items = chosen.nonzero()[:, 0]
+    items = items[torch.randperm(items.numel(), generator=generator)]
+    rows = y.reshape(len(y), -1)[items].double()
+    strata = rows[:, 0] if rows.size(1) == 1 else rows.argmax(1) * (rows.sum(1) == 1).all()
+    if (strata % 1 != 0).any() or strata.unique().numel() > max(20, items.numel() // 5):
+        strata = strata.argsort(stable=True).argsort() // 5
+    strata, order = strata.sort(stable=True)
+    rank = torch.arange(items.numel()) - torch.searchsorted(strata, strata)
+    parts = torch.full(chosen.shape, -1)
+    parts[items[order]] = torch.tensor([0, 1, 2, 0, 0])[rank % 5]
+    return parts
 
 
 def with_random_splits(

@@ -1,68 +1,56 @@
-"""The trainer's files: written atomically, marked with a version, and free of pickled code."""
+"""The checkpoint: marked with a version, checked for damage, and free of pickled code.
+
+| key | contents |
+|---|---|
+| `dataset`, `settings`, `model`, `arguments` | what was asked for, and how to build the model |
+| `state_dict` | the best weights of the last finished run, or of the first run so far |
+| `runs`, `curves` | each finished run's result, and its figures epoch by epoch |
+| `progress` | what `Run.resume` needs for the run numbered `progress["run"]`, or None |
+| `preparation` | the fields of a `Preparation`, or None if version 1 wrote the file |
+"""
 
 from __future__ import annotations
 
+import io
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zipfile
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
-from nasc_kernels.train.config.build import CLASSES
-from nasc_kernels.train.errors import InputError, summary
+from nasc_kernels.train.config.build import build_model
+from nasc_kernels.train.data.preparation import Preparation
+from nasc_kernels.train.errors import InputError
+from nasc_kernels.train.outputs import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+Stored = dict[str, Any]
 
 _KEYS = ("dataset", "settings", "model", "arguments", "state_dict", "runs", "progress")
 
 
-def check_writable(path: Path) -> None:
-    """Fail now, and not after hours of training."""
-    if path.exists() and not path.is_file():  # Replacing a device or a pipe would destroy it.
-        raise InputError(f"{path} is not a regular file: name one")
+def save(path: Path, contents: Stored) -> None:
+    had_checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise InputError(f"cannot write {path} ({summary(error)}): choose another path") from error
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete and on the disk."""
-    path = path.resolve()  # Write through a symbolic link, and not over it.
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError.
-        raise InputError(
-            f"cannot write {path} ({summary(error)}); any earlier version is intact: free some "
-            "space or choose another path"
-        ) from error
+        with replacing(path) as file:
+            torch.save({"format_version": FORMAT_VERSION, **contents}, file)
     finally:
-        draft.unlink(missing_ok=True)
+        torch.serialization.set_crc32_options(had_checksums)
 
 
-def save(path: Path, contents: dict[str, Any]) -> None:
-    with replacing(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **contents}, file)
-
-
-def load(path: Path) -> dict[str, Any]:
+def load(path: Path) -> Stored:
+    """The contents, in the form of the current version."""
     if not path.is_file():
         raise InputError(f"there is no checkpoint {path}: check the path, or train to make it")
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged file fails in torch's zip reader or its unpickler.
+        stored = torch.load(_verified(path), map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged file fails in zipfile, or in torch's unpickler.
         raise InputError(
-            f"cannot read {path} ({type(error).__name__}): give a file that nasc-train wrote"
+            f"cannot read {path} ({type(error).__name__}): it is damaged, or is not a file that "
+            "nasc-train wrote"
         ) from error
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -70,17 +58,45 @@ def load(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}: upgrade nasc_kernels"
         )
-    if version != FORMAT_VERSION or any(key not in stored for key in _KEYS):
+    if version not in (1, 2) or any(key not in stored for key in _KEYS):
         raise InputError(f"{path} is not a checkpoint: give a file that nasc-train wrote")
-    return stored
+    return _from_version_1(stored) if version == 1 else stored
 
 
 def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
     """Rebuild the model in a checkpoint of `nasc-train`, on the CPU and in evaluation mode.
 
-    It has the weights of the latest run's best epoch, and takes whole graphs.
+    It has the weights of the last finished run's best epoch. It takes features and edges as they
+    were prepared for training, which `load_predictor` does by itself.
     """
-    stored = load(Path(path))
-    model = CLASSES[stored["model"]](**stored["arguments"])
+    return model_of(load(Path(path)))
+
+
+def model_of(stored: Stored) -> torch.nn.Module:
+    task = stored["preparation"] and Preparation.from_dict(stored["preparation"]).task
+    model = build_model(stored["model"], stored["arguments"], task)
     model.load_state_dict(stored["state_dict"])
     return model.eval()
+
+
+def _verified(path: Path) -> io.BytesIO:
+    """A new archive of the entries that match their checksums, which torch does not compare."""
+    copy = io.BytesIO()
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(copy, "w") as target:
+        for entry in source.infolist():
+            target.writestr(entry.filename, source.read(entry))
+    copy.seek(0)
+    return copy
+
+
+def _from_version_1(stored: Stored) -> Stored:
+    """Version 1 used no edge weights, and kept neither curves nor anything about the data."""
+    progress = stored["progress"]
+    if progress is not None:
+        progress |= {"run": len(stored["runs"]), "best_weights": stored["state_dict"], "curves": []}
+    settings = stored["settings"] | {"edge_weights": False}
+    return stored | {
+        "settings": settings,
+        "curves": [[] for _ in stored["runs"]],
+        "preparation": None,
+    }

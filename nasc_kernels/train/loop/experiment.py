@@ -13,19 +13,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from tqdm import tqdm
 
-from nasc_kernels.train.config.build import model_arguments
-from nasc_kernels.train.config.settings import Settings, flag_of
+from nasc_kernels.train.config.build import arguments_for
+from nasc_kernels.train.config.settings import Settings
+from nasc_kernels.train.data.preparation import Preparation
 from nasc_kernels.train.data.problem import Problem
-from nasc_kernels.train.errors import InputError
 from nasc_kernels.train.loop import checkpoint
 from nasc_kernels.train.loop.feeds import Feed
 from nasc_kernels.train.loop.ranks import Ranks
-from nasc_kernels.train.loop.run import Run
+from nasc_kernels.train.loop.run import Curves, Run
 
 SAVE_EVERY = 60.0  # seconds
-_MAY_CHANGE = ("runs", "epochs", "patience")  # on resuming
 
 
 class Interrupted(KeyboardInterrupt):
@@ -37,24 +37,27 @@ class Experiment:
     dataset: str
     settings: Settings
     problem: Problem
+    preparation: Preparation
     feed: Feed
     ranks: Ranks
     checkpoint_path: Path | None = None
     quiet: bool = False
     results: list[dict[str, Any]] = field(default_factory=list)
+    curves: list[Curves] = field(default_factory=list)
+    weights: dict[str, Tensor] = field(default_factory=dict)  # Of the last finished run.
 
     def train(self, stored: dict[str, Any] | None = None) -> dict[str, Any]:
         """Do the runs, going on from the checkpoint `stored` if given, and summarise them."""
+        progress = None
         if stored is not None:
-            self._check_same(stored)
-            self.results = stored["runs"]
+            self.results, self.curves = stored["runs"], stored["curves"]
+            self.weights, progress = stored["state_dict"], stored["progress"]
         total = self.settings.runs or self.problem.num_splits
         with _stop_requests() as stop:
             for index in range(len(self.results), total):
                 run = Run(self.settings, self.problem, self.feed, self.ranks, index)
-                if stored is not None and stored["progress"] is not None:
-                    run.resume(stored["progress"], stored["state_dict"])
-                stored = None
+                if progress is not None and progress["run"] == index:
+                    run.resume(progress)
                 self._complete(run, total, stop)
         summary: dict[str, Any] = {"runs": self.results[:total]}
         for part in ("test", "val"):
@@ -83,16 +86,19 @@ class Experiment:
                 states = self.ranks.gather((stop.is_set(), time.monotonic() - saved_at))
                 stopping = any(state[0] for state in states)
                 if stopping or states[0][1] >= SAVE_EVERY:
-                    self._save(run, unfinished=True)
+                    self._save(run.progress())
                     saved_at = time.monotonic()
                 if stopping:
                     advice = "no --checkpoint was given, so nothing is kept"
                     if self.checkpoint_path is not None:
                         advice = f"add --resume to go on from {self.checkpoint_path}"
                     raise Interrupted(f"stopped in {name} after epoch {run.epoch}; {advice}")
+        progress = run.progress() if total == 1 else None  # So that a lone run can be prolonged.
         result = run.finish()
         self.results.append(result)
-        self._save(run, unfinished=False)
+        self.curves.append(run.curves)
+        self.weights = run.best_weights
+        self._save(progress)
         if not silent:
             note = ", then the loss diverged" if run.diverged else ""
             print(
@@ -102,55 +108,39 @@ class Experiment:
                 flush=True,
             )
 
-    def _arguments(self) -> dict[str, Any]:
-        problem = self.problem
-        return model_arguments(
-            self.settings, problem.in_channels, problem.task.out_channels, problem.pooled
-        )
-
-    def _save(self, run: Run, unfinished: bool) -> None:
+    def _save(self, progress: dict[str, Any] | None) -> None:
+        """An unfinished run's weights never take the place of a finished one's."""
         if self.checkpoint_path is None:
             return
+        weights, split = self.weights, self.results[-1]["split"] if self.results else 0
+        if progress is not None and not self.results:
+            weights = progress["best_weights"]
         with self.ranks.together():
             if self.ranks.is_first:
                 contents = {
                     "dataset": self.dataset,
                     "settings": self.settings.as_dict(),
                     "model": self.settings.model,
-                    "arguments": self._arguments(),
-                    "state_dict": run.best_weights,
+                    "arguments": arguments_for(self.settings, self.problem),
+                    "state_dict": weights,
                     "runs": self.results,
-                    "progress": run.progress() if unfinished else None,
+                    "curves": self.curves,
+                    "progress": progress,
+                    "preparation": self.preparation.on_split(self.problem, split).as_dict(),
                 }
                 checkpoint.save(self.checkpoint_path, contents)
-
-    def _check_same(self, stored: dict[str, Any]) -> None:
-        before = {"dataset": stored["dataset"], **stored["settings"]}
-        now = {"dataset": self.dataset, **self.settings.as_dict()}
-        for name, value in before.items():
-            if name not in _MAY_CHANGE and value != now.get(name):
-                raise InputError(
-                    f"{self.checkpoint_path} was trained with {flag_of(name)} {value}, not "
-                    f"{now.get(name)}: repeat the first command with --resume"
-                )
-        arguments = self._arguments()
-        if any(
-            stored["arguments"][key] != arguments[key] for key in ("in_channels", "out_channels")
-        ):
-            raise InputError(
-                f"{self.checkpoint_path} was trained on data with other features or classes: "
-                "restore that data, or start afresh with another --checkpoint"
-            )
 
 
 @contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """Turn a first SIGINT or SIGTERM into a request to stop. A second one acts at once."""
+    """Turn a first SIGINT, SIGTERM or SIGHUP into a request to stop. A second one acts at once."""
     stop = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield stop
         return
     previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    if (hangup := getattr(signal, "SIGHUP", None)) and signal.getsignal(hangup) != signal.SIG_IGN:
+        previous[hangup] = signal.getsignal(hangup)  # The terminal is gone, and there is no nohup.
 
     def restore() -> None:
         for number, handler in previous.items():

@@ -71,12 +71,13 @@ def make_feed(
 
 
 class _Nodes:
-    """One graph's features and targets, kept on the device `home`."""
+    """One graph's features, weights and targets, kept on the device `home`."""
 
     gcn_norm = False
 
     def __init__(self, problem: OneGraph, home: torch.device) -> None:
         self.x, self.y = problem.x.to(home), problem.y.to(home)
+        self.weight = None if problem.weight is None else problem.weight.to(home)
         self.masks = {part: mask.to(home) for part, mask in problem.masks.items()}
         self.loads_on_host = home.type == "cpu"
 
@@ -109,10 +110,10 @@ class WholeGraph(_Nodes):
         self.graph = problem.graph.to(device)
 
     def load(self, items: Tensor, split: int, carry: Carrier) -> Batch:
-        return Batch((self.x, self.graph), self.y[items], items)
+        return Batch((self.x, self.graph, self.weight), self.y[items], items)
 
     def _all_logits(self, model: Module, ranks: Ranks) -> Tensor:
-        return model(self.x, self.graph)
+        return model(self.x, self.graph, self.weight)
 
 
 class SampledBlocks(_Nodes):
@@ -123,7 +124,9 @@ class SampledBlocks(_Nodes):
         if settings.neighbors == "sym":
             raise InputError("a block lacks the degrees for --neighbors sym: use mean or own")
         self.gcn_norm = "gcn" in (settings.model, settings.model == "nasc" and settings.backbone)
-        self.sampler = NeighborSampler(problem.graph.to(home), gcn_norm=self.gcn_norm)
+        self.sampler = NeighborSampler(
+            problem.graph.to(home), gcn_norm=self.gcn_norm, edge_weight=self.weight
+        )
         self.fanout = settings.fanout or (DEFAULT_FANOUT,) * settings.layers
         self.batch_size = settings.batch_size
 
@@ -135,7 +138,7 @@ class SampledBlocks(_Nodes):
 
     def _all_logits(self, model: Module, ranks: Ranks) -> Tensor:
         assert isinstance(model, Stack)
-        return infer_together(model, self.x, self.sampler, self.batch_size, ranks)
+        return infer_together(model, self.x, self.sampler, self.batch_size, ranks).logits
 
 
 class Partitions(_Nodes):
@@ -146,13 +149,15 @@ class Partitions(_Nodes):
     ) -> None:
         super().__init__(problem, home)
         self.graph, self.device = problem.graph.to(home), device
-        self.sampler = NeighborSampler(self.graph)
+        self.sampler = NeighborSampler(self.graph, edge_weight=self.weight)
 
     def items(self, split: int) -> Tensor:
         return torch.arange(self.sampler.num_nodes, device=self.y.device)
 
     def load(self, items: Tensor, split: int, carry: Carrier) -> Batch:
-        inputs = self._features(items, carry), moved(self.sampler.subgraph(items), carry)
+        graph, weight = self.sampler.weighted_subgraph(items)
+        weight = None if weight is None else carry(weight)
+        inputs = self._features(items, carry), moved(graph, carry), weight
         labelled = self.masks["train"][items, split].nonzero()[:, 0]
         return Batch(inputs, carry.rows(self.y, items[labelled]), carry(labelled))
 
@@ -160,7 +165,7 @@ class Partitions(_Nodes):
         # Attention is over all nodes, so the model goes to the graph, which may not fit the GPU.
         if self.device != self.y.device:
             model = copy.deepcopy(model).to(self.y.device)
-        return model(self.x, self.graph)
+        return model(self.x, self.graph, self.weight)
 
 
 class GraphBatches:
@@ -196,5 +201,6 @@ class GraphBatches:
 
 def _joined(graphs: list[Data], carry: Carrier) -> Batch:
     data = DataBatch.from_data_list(graphs)
-    inputs = carry(data.x), moved(Graph(data.edge_index, data.num_nodes), carry)
+    weight = None if data.edge_weight is None else carry(data.edge_weight)
+    inputs = carry(data.x), moved(Graph(data.edge_index, data.num_nodes), carry), weight
     return Batch(inputs, carry(data.y), graph_of=carry(data.batch))

@@ -104,7 +104,7 @@ class Ranks:
 def join(device_name: str) -> Iterator[Ranks]:
     """Join the group that `torchrun` describes, if there is one: NCCL on GPUs, gloo on CPUs."""
     size, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
-    device = _device(device_name, local_rank)
+    device = device_named(device_name, local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if size == 1:
@@ -134,7 +134,7 @@ def _check_own_gpus(ranks: Ranks) -> None:
         )
 
 
-def _device(name: str, local_rank: int) -> torch.device:
+def device_named(name: str, local_rank: int = 0) -> torch.device:
     kind, _, index = name.lower().partition(":")
     if kind == "cpu" and not index:
         return torch.device("cpu")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nasc_kernels.train.config.build import CLASSES, model_arguments
+from nasc_kernels.train.config.build import arguments_for, build_model
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.problem import Problem
 from nasc_kernels.train.errors import Diverged, InputError
@@ -20,7 +20,9 @@ from nasc_kernels.train.loop.optimizer import make_optimizer, set_rate, take_ste
 from nasc_kernels.train.loop.prefetch import Carrier, load_ahead
 from nasc_kernels.train.loop.ranks import Ranks
 
-_PROGRESS = ("epoch", "best_epoch", "best_loss", "best_score", "seconds")
+Curves = list[tuple[int, float, float, float]]  # Epoch, training loss, validation loss and score.
+
+_PROGRESS = ("epoch", "best_epoch", "best_loss", "best_score", "best_weights", "seconds", "curves")
 
 
 class Run:
@@ -39,14 +41,14 @@ class Run:
         self.best_loss = self.best_score = math.nan
         self.best_weights: dict[str, Tensor] = {}
         self.diverged = False
+        self.curves: Curves = []
+        self._losses: list[Tensor] = []
         self.on_validation: Callable[[Tensor, Tensor], None] | None = None  # Takes logits and y.
         self._reseed()
-        arguments = model_arguments(
-            settings, problem.in_channels, self.task.out_channels, problem.pooled
-        )
+        arguments = arguments_for(settings, problem)
         if feed.gcn_norm:
             arguments["normalize"] = False
-        self.model = CLASSES[settings.model](**arguments).to(ranks.device)
+        self.model = build_model(settings.model, arguments, self.task).to(ranks.device)
         self.optimizer = make_optimizer(self.model, settings)
         self._wrapped = ranks.wrap(self.model)
         self._items = feed.items(self.split)
@@ -62,13 +64,16 @@ class Run:
         self.epoch += 1
         order = self._reseed()
         self.model.train()
+        self._losses = []
         set_rate(self.optimizer, self.settings, self.epoch)
         for batch, counts in self._batches(order):
             self.optimizer.zero_grad()
             self.backward(batch, counts)
             take_step(self.optimizer, self.settings)
         self.ranks.align_buffers(self.model)
-        self._judge(*self._evaluate("val"))
+        loss, score = self._evaluate("val")
+        self._judge(loss, score)
+        self.curves.append((self.epoch, torch.stack(self._losses).mean().item(), loss, score))
         self.seconds += time.perf_counter() - start
 
     def backward(self, batch: Batch, counts: bool = True) -> None:
@@ -81,6 +86,7 @@ class Run:
             raise InputError("batch norm needs 2 nodes a batch: raise --batch-size") from error
         loss = self.task.loss_sum(logits, y) * counts / self.ranks.mean(y.size(0) * counts)
         loss.backward()
+        self._losses.append(loss.detach())
 
     def finish(self) -> dict[str, Any]:
         """Go back to the best epoch and test it. Nothing else reads the test split."""
@@ -98,16 +104,15 @@ class Run:
         }
 
     def progress(self) -> dict[str, Any]:
-        """What `resume` needs besides the best weights."""
-        state = {name: getattr(self, name) for name in _PROGRESS}
+        """What `resume` needs."""
+        state = {"run": self.index} | {name: getattr(self, name) for name in _PROGRESS}
         return {**state, "weights": self._weights(), "optimizer": self.optimizer.state_dict()}
 
-    def resume(self, progress: dict[str, Any], best_weights: dict[str, Tensor]) -> None:
+    def resume(self, progress: dict[str, Any]) -> None:
         for name in _PROGRESS:
             setattr(self, name, progress[name])
         self.model.load_state_dict(progress["weights"])
         self.optimizer.load_state_dict(progress["optimizer"])
-        self.best_weights = best_weights
 
     def _batches(self, order: torch.Generator) -> Iterator[tuple[Batch, bool]]:
         """This process's batches for an epoch, each with whether it counts.

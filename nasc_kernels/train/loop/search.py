@@ -27,10 +27,10 @@ from nasc_kernels.train.config.space import (
 from nasc_kernels.train.data.problem import Problem
 from nasc_kernels.train.data.tasks import Task
 from nasc_kernels.train.errors import Diverged, InputError, summary
-from nasc_kernels.train.loop.checkpoint import replacing
 from nasc_kernels.train.loop.feeds import Feed
 from nasc_kernels.train.loop.ranks import Ranks
 from nasc_kernels.train.loop.run import Run
+from nasc_kernels.train.outputs import replacing
 
 Scores = dict[str, float]  # A run's merit under each rule of `--select`. Higher is better.
 
@@ -88,13 +88,8 @@ class Search:
             import optuna
         except ImportError:
             raise InputError("--search needs Optuna: run pip install optuna") from None
-        self.base, self.load, self.ranks, self.scores, self.report = (
-            base,
-            load,
-            ranks,
-            scores,
-            report,
-        )
+        self.base, self.load, self.ranks = base, load, ranks
+        self.scores, self.report = scores, report
         self.rules = [base.select] if "select" in fixed else ["metric", "loss"]
         self.choices = _choices(base, fixed)
         self.merits: dict[Settings, float] = {}  # Of the trials that had all their runs.
@@ -188,10 +183,8 @@ class Search:
     def _train(self, settings: Settings, index: int) -> Scores:
         """A run ends when neither rule has found a better epoch for half the patience."""
         problem, feed = self.load(settings)
-        run, curves = (
-            Run(replace(settings, patience=0), problem, feed, self.ranks, index),
-            _Curves(problem.task),
-        )
+        run = Run(replace(settings, patience=0), problem, feed, self.ranks, index)
+        curves = _Curves(problem.task)
         run.on_validation = curves.add
         patience = math.ceil(settings.patience / 2) or settings.epochs
         while not run.is_over and self.ranks.gather(curves.stale_epochs())[0] < patience:

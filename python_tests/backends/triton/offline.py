@@ -81,6 +81,7 @@ def preparation(graph):
         yield cases.Call(lambda backend, sorting: backend.build(sorting, weighting), (sorting,))
     yield cases.Call(lambda backend: padding.padded(torch.ones(3, 7), tile), ())
     yield cases.Call(_sample, (whole,))
+    yield cases.Call(_sample, (whole._replace(with_entries=True),))
 
 
 def _sample(backend, whole):

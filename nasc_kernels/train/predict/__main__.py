@@ -1,0 +1,5 @@
+import sys
+
+from nasc_kernels.train.predict.cli import main
+
+sys.exit(main())
