@@ -14,6 +14,7 @@ def snippets(page):
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
     namespace = {"__name__": "__main__"}
     for snippet in snippets(page):
         exec(compile(snippet, page.name, "exec"), namespace)

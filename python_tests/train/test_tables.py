@@ -246,6 +246,13 @@ def test_doubtful_labels_get_a_warning():
             assert text in read().class_names
 
 
+def test_a_mistyped_category_and_a_row_of_totals_get_a_warning():
+    for row, doubt in (("x,1,2,plsu,", "'plsu' is too rare"), ("Total,9,9,,", "holds totals")):
+        write(NODES + row)
+        with pytest.warns(UserWarning, match=f"n.csv, row 302.*{doubt}"):
+            read()
+
+
 def test_many_categories_are_stored_sparse(clean):
     write(with_column("zip", lambda at: at // 4))
     data = read("--categorical", "zip", "--ignore", "age", "monthly_fee")

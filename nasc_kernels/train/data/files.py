@@ -5,8 +5,9 @@ from __future__ import annotations
 import pickle
 import re
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,10 +26,6 @@ from nasc_kernels.train.errors import InputError, summary
 Contents: TypeAlias = Data | list[Data] | dict[str, list[Data]]
 
 
-# A `Data` keeps a cache in a defaultdict, which torch's safe loader cannot fill.
-_AS_DICT = (lambda *_: {}, "collections.defaultdict")
-
-
 def graphs_in(contents: Contents) -> Iterator[tuple[str, Data]]:
     """Each graph, with the words that name it in a message."""
     if isinstance(contents, dict):
@@ -39,18 +36,25 @@ def graphs_in(contents: Contents) -> Iterator[tuple[str, Data]]:
         yield from ((f"graph {at}", data) for at, data in enumerate(listed))
 
 
-def allow_pyg_data() -> AbstractContextManager[None]:
-    """Let `torch.load(weights_only=True)` rebuild a PyG `Data`."""
-    needed: tuple[Any, ...] = (
-        Data,
-        DataEdgeAttr,
-        DataTensorAttr,
-        GlobalStorage,
-        AttrType,
-        _AS_DICT,
-    )
-    allowed = torch.serialization.get_safe_globals()  # Leaving the context must not remove these.
-    return torch.serialization.safe_globals([kind for kind in needed if kind not in allowed])
+@contextmanager
+def allow_pyg_data() -> Iterator[None]:
+    """Let `torch.load(weights_only=True)` rebuild a PyG `Data`.
+
+    A `Data` keeps a cache in a defaultdict, which that loader cannot fill, so it gets a dict.
+    """
+
+    def allow_only(kinds: list[Any]) -> None:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(kinds)
+
+    before = torch.serialization.get_safe_globals()
+    needed = [Data, DataEdgeAttr, DataTensorAttr, GlobalStorage, AttrType]
+    kept = [kind for kind in before if kind is not defaultdict]
+    allow_only([*kept, *needed, (lambda *_: {}, "collections.defaultdict")])
+    try:
+        yield
+    finally:
+        allow_only(before)
 
 
 def load_file(path: Path) -> Contents:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -65,7 +66,7 @@ def fit_numbers(name: str, values: np.ndarray) -> Column | str:
 def _fit_categories(table: Table, at: int, train: np.ndarray) -> Column | str:
     table.db.register("training", {"node": np.flatnonzero(train)})
     counted = table.rows(
-        f"""SELECT lower(c{at}) AS value, count(*) AS count, sum(count(*)) OVER ()
+        f"""SELECT {_category(at)} AS value, count(*) AS count, sum(count(*)) OVER ()
         FROM {table.view} JOIN training ON {table.view}.rowid = node
         WHERE NOT list_contains($marks, lower(c{at}))
         GROUP BY value ORDER BY count DESC, value LIMIT {MAX_CATEGORIES}""",
@@ -109,7 +110,8 @@ def _entries(
     readings, start = read_numbers(table, numeric, mark), 0
     for at, column in zip(positions, columns, strict=True):
         if column.categories is not None:
-            codes = codes_of(table, f"lower(c{at})", column.categories)
+            codes = codes_of(table, _category(at), column.categories)
+            _warn_of_unknown(table, at, codes)
             yield start + codes.clip(min=0), codes >= 0
         else:
             _refuse_strays(table, at, numbers := next(readings))
@@ -117,6 +119,19 @@ def _entries(
             if column.has_gaps:
                 yield start + 1, np.isnan(numbers.values)
         start += column.width
+
+
+def _category(at: int) -> str:
+    return f"lower(nfc_normalize(c{at}))"
+
+
+def _warn_of_unknown(table: Table, at: int, codes: np.ndarray) -> None:
+    sql = f"SELECT coalesce(NOT list_contains($marks, lower(c{at})), false) FROM {table.view}"
+    (has_value,) = table.arrays(sql, marks=table.dialect.marks)
+    if (unknown := np.flatnonzero(has_value & (codes < 0))).size:
+        others = f", as do those of {unknown.size - 1:,} more rows" * (unknown.size > 1)
+        cause = f"is too rare in the training rows to be learnt, so it counts as missing{others}"
+        warnings.warn(str(table.fault(table.row_at(int(unknown[0])), at, cause)), stacklevel=2)
 
 
 def codes_of(table: Table, cell: str, values: list[str]) -> np.ndarray:

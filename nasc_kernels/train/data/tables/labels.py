@@ -44,8 +44,9 @@ def read_labels(
     if not is_numeric and table.dialect.missing is None:
         marks = [text for text in marks if text not in _MAY_BE_CLASSES]
     found = table.rows(
-        f"""SELECT DISTINCT c{at} FROM {table.view} WHERE NOT list_contains($marks, lower(c{at}))
-        ORDER BY TRY_CAST(c{at} AS DOUBLE), c{at} LIMIT {MAX_CLASSES + 1}""",
+        f"""SELECT DISTINCT nfc_normalize(c{at}) AS name FROM {table.view}
+        WHERE NOT list_contains($marks, lower(c{at}))
+        ORDER BY TRY_CAST(name AS DOUBLE), name LIMIT {MAX_CLASSES + 1}""",
         marks=marks,
     )
     classes = [name for (name,) in found]
@@ -56,7 +57,7 @@ def read_labels(
             "check --label"
         )
     _warn_of_doubts(place, classes, table.dialect.missing is None)
-    return torch.from_numpy(codes_of(table, f"c{at}", classes)), classes
+    return torch.from_numpy(codes_of(table, f"nfc_normalize(c{at})", classes)), classes
 
 
 def _are_codes(table: Table, at: int) -> bool:
@@ -67,7 +68,7 @@ def _are_codes(table: Table, at: int) -> bool:
 def _warn_of_doubts(place: str, classes: list[str], may_be_missing: bool) -> None:
     first_of: dict[str, str] = {}
     for name in classes:
-        other = first_of.setdefault(name.casefold().removesuffix(".0"), name)
+        other = first_of.setdefault(name.casefold().removesuffix(".0").rstrip("."), name)
         if other != name:
             doubt = f"{other!r} and {name!r} are two classes; if they are one, write them alike"
         elif may_be_missing and name.lower() in _MAY_BE_CLASSES:

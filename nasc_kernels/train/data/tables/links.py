@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -42,6 +44,10 @@ def index_ids(nodes: Table, name: str | None) -> int:
             raise nodes.fault(row, at, "is no id: give every row one, or check --id")
         cause = f"is also the id in row {row}: give each node one row, or check --id"
         raise nodes.fault(nodes.row_at(second), at, cause)
+    for node, last in nodes.rows("SELECT node, id FROM ids ORDER BY node DESC LIMIT 1"):
+        if re.fullmatch(r"(grand )?(totals?|sum):?", last.lower()):
+            cause = "is taken for a node: if this row holds totals, remove it"
+            warnings.warn(str(nodes.fault(nodes.row_at(node), at, cause)), stacklevel=2)
     return at
 
 
