@@ -84,7 +84,7 @@ def read_links(links: Table, ends: Ends, nodes: Table, mark: str | None) -> tupl
     source, target, weight = (None if name is None else links.position(name) for name in ends)
     amounts, parameters = "", {}
     if weight is not None:
-        amounts = number_sql(weight, decimal_mark(links, [weight], mark))
+        amounts = number_sql(f"c{weight}", decimal_mark(links, [weight], mark))
         parameters = {"marks": links.dialect.marks}
     rows, *found = links.arrays(
         f"""SELECT row, coalesce(s.node, -1) AS source, coalesce(t.node, -1) AS target, {amounts}

@@ -10,7 +10,7 @@ import numpy as np
 from nasc_kernels.train.data.tables.reading import Table
 from nasc_kernels.train.errors import InputError
 
-_GROUP = 32  # The columns in one query.
+_CELLS_A_QUERY = 2**23
 _SAMPLE_CELLS = 50_000  # They decide the decimal mark.
 
 # A decimal comma is read by swapping the two marks.
@@ -66,21 +66,22 @@ def decimal_mark(table: Table, columns: Sequence[int], otherwise: str | None = N
     return otherwise or "point"
 
 
-def number_sql(column: int, mark: str) -> str:
+def number_sql(cell: str, mark: str) -> str:
     """The two arguments of `Numbers.of`, as SQL that takes the parameter `marks`."""
-    cell, read = f"c{column}", "comma" if mark == "comma" else "point"
     return (
-        f"coalesce({read}({cell}), 'nan') AS value{column}, "
-        f"coalesce(list_contains($marks, lower({cell})), true) AS missing{column}"
+        f"coalesce({'comma' if mark == 'comma' else 'point'}({cell}), 'nan') AS value, "
+        f"coalesce(list_contains($marks, lower({cell})), true) AS missing"
     )
 
 
 def read_numbers(table: Table, columns: Sequence[int], mark: str) -> Iterator[Numbers]:
     """Each of these columns of a kept table."""
-    for start in range(0, len(columns), _GROUP):
-        sql = ", ".join(number_sql(column, mark) for column in columns[start : start + _GROUP])
-        arrays = table.arrays(f"SELECT {sql} FROM {table.view}", marks=table.dialect.marks)
-        yield from map(Numbers.of, arrays[::2], arrays[1::2])
+    step = max(_CELLS_A_QUERY // table.rows(f"SELECT count(*) + 1 FROM {table.view}")[0][0], 1)
+    for group in (columns[start : start + step] for start in range(0, len(columns), step)):
+        cells = f"SELECT unnest([{', '.join(f'c{at}' for at in group)}]) AS t FROM {table.view}"
+        sql = f"SELECT {number_sql('t', mark)} FROM ({cells})"
+        arrays = table.arrays(sql, marks=table.dialect.marks)
+        yield from map(Numbers.of, *(array.reshape(-1, len(group)).T for array in arrays))
 
 
 def stray_fault(table: Table, row: int, column: int, advice: str = "") -> InputError:
