@@ -44,6 +44,7 @@ struct PropagateArgs {
   Array bias, addend;
   double addend_scale;
   Array out;
+  Array panel;  // Scratch [rows of x, 32]. With it, fp32 is propagated 32 channels at a time.
 };
 
 struct PropagateMixArgs {
@@ -53,6 +54,16 @@ struct PropagateMixArgs {
   Array x_dst, gate;
   double a, b;
   Array h, skip, logits;
+  bool has_h;  // If so, `h` is read and not computed, and the pattern must be empty.
+};
+
+// out = scale A^T x in fp32, from A's own pattern and on one thread.
+struct ScatterArgs {
+  Csr csr;
+  Array values, x;
+  Index width;
+  double scale;
+  Array out;
 };
 
 struct EdgeDotArgs {
@@ -106,16 +117,19 @@ struct ProductArgs {
 struct LayerArgs {
   PropagateMixArgs gather;
   Array weight, root_weight;
+  Array channel_gate;  // [width, 2 width]. Its logits go to the epilogue's.
   EpilogueArgs epilogue;
 };
 
 struct LayerTotals {
-  Array weight, root_weight, bias, gate;
+  Array weight, root_weight;
+  Array channel_gate;  // [2, width, width]: the halves for x and for h.
+  Array bias, gate;
 };
 
 struct LayerBackwardArgs {
   EpilogueBackwardArgs epilogue;  // Without `grad_y`, and without `bits` if all passed.
-  Array weight, root_weight;
+  Array weight, root_weight, channel_gate;
   GateBackwardArgs gate;  // `grad_h` is `to_h`. Without a weight, the mix has the shares.
   LayerTotals totals;
   Index parts;  // Runs of rows, none empty.
@@ -134,13 +148,16 @@ struct AttentionArgs {
   Csr csr;
   Attention in;
   Array bias, addend, out, stats, weights;
+  Array interleaved;  // Scratch like x_src, which only the interleaved kernel takes.
 };
 
 struct AttentionBackwardArgs {
   Csr by_target, by_source;
   Attention in;
   Array stats, grad_out, grad_weights;
-  Array records;  // Scratch [targets, heads, 4]: what the pass by source needs of a target.
+  // Scratch [targets, heads, 4]: what the pass by source needs of a target. The interleaved kernel
+  // takes 2 channels + 4 a head, and leaves `sums` as [channels, heads].
+  Array records;
   Array grad_x, grad_key_src, grad_key_dst, grad_edge;
   // Sums over nodes, with rows as wide as x_src. The first is att's gradient without the edges'
   // term. The others are `sum ds slope e[k]` for each column k of a projected `edge_attr`, or the
@@ -174,20 +191,23 @@ struct MessagesBackwardArgs {
 };
 
 // The one list of kernels, which bindings.cpp reads too.
-#define NASC_KERNELS(X, ...)                              \
-  X(propagate, PropagateArgs, __VA_ARGS__)                \
-  X(propagate_mix, PropagateMixArgs, __VA_ARGS__)         \
-  X(edge_dot, EdgeDotArgs, __VA_ARGS__)                   \
-  X(epilogue, EpilogueArgs, __VA_ARGS__)                  \
-  X(epilogue_backward, EpilogueBackwardArgs, __VA_ARGS__) \
-  X(gate_backward, GateBackwardArgs, __VA_ARGS__)         \
-  X(product, ProductArgs, __VA_ARGS__)                    \
-  X(layer, LayerArgs, __VA_ARGS__)                        \
-  X(layer_backward, LayerBackwardArgs, __VA_ARGS__)       \
-  X(messages, MessagesArgs, __VA_ARGS__)                  \
-  X(messages_backward, MessagesBackwardArgs, __VA_ARGS__) \
-  X(attention, AttentionArgs, __VA_ARGS__)                \
-  X(attention_backward, AttentionBackwardArgs, __VA_ARGS__)
+#define NASC_KERNELS(X, ...)                                \
+  X(propagate, PropagateArgs, __VA_ARGS__)                  \
+  X(propagate_mix, PropagateMixArgs, __VA_ARGS__)           \
+  X(scatter, ScatterArgs, __VA_ARGS__)                      \
+  X(edge_dot, EdgeDotArgs, __VA_ARGS__)                     \
+  X(epilogue, EpilogueArgs, __VA_ARGS__)                    \
+  X(epilogue_backward, EpilogueBackwardArgs, __VA_ARGS__)   \
+  X(gate_backward, GateBackwardArgs, __VA_ARGS__)           \
+  X(product, ProductArgs, __VA_ARGS__)                      \
+  X(layer, LayerArgs, __VA_ARGS__)                          \
+  X(layer_backward, LayerBackwardArgs, __VA_ARGS__)         \
+  X(messages, MessagesArgs, __VA_ARGS__)                    \
+  X(messages_backward, MessagesBackwardArgs, __VA_ARGS__)   \
+  X(attention, AttentionArgs, __VA_ARGS__)                  \
+  X(attention_backward, AttentionBackwardArgs, __VA_ARGS__) \
+  X(attention_interleaved, AttentionArgs, __VA_ARGS__)      \
+  X(attention_interleaved_backward, AttentionBackwardArgs, __VA_ARGS__)
 
 #define NASC_DECLARE_KERNEL(name, Args, isa) void name(const Args&, int threads);
 #define NASC_DECLARE_KERNELS(isa)        \

@@ -27,10 +27,13 @@ inline bool suits_16_lanes(const MessagesArgs& a) { return suits_16_lanes(a.in.c
 
 inline bool suits_16_lanes(const MessagesBackwardArgs& a) { return suits_16_lanes(a.in.channels); }
 
-inline bool suits_16_lanes(const AttentionArgs& a) { return suits_16_lanes(a.in.stored_channels); }
+inline bool suits_16_lanes(const AttentionArgs& a) {
+  return a.interleaved.data || suits_16_lanes(a.in.stored_channels);
+}
 
 inline bool suits_16_lanes(const AttentionBackwardArgs& a) {
-  return suits_16_lanes(a.in.stored_channels);
+  const bool is_interleaved = a.records.size > 2 * a.stats.size;
+  return is_interleaved || suits_16_lanes(a.in.stored_channels);
 }
 
 }  // namespace nasc

@@ -156,18 +156,21 @@ class GateBackward {
         mix_(a.mix, layout_, !a.gate.data) {}
 
   NASC_INLINE void row(Index row, T* sums) const {
-    to_logits_ ? run<true>(row, sums) : run<false>(row, sums);
+    if (!to_logits_) return run<false>(row, sums, nullptr);
+    by_channel(row, to_logits_.draft(row));
+    to_logits_.commit(row);
   }
+
+  NASC_INLINE void by_channel(Index row, T* to_logits) const { run<true>(row, nullptr, to_logits); }
 
  private:
   template <bool kByChannel>
-  NASC_INLINE void run(Index row, T* sums) const {
+  NASC_INLINE void run(Index row, T* sums, T* to_logits) const {
     const Index size = layout_.size;
     const T *g = grad_.read(row), *x = mix_.x.read(row), *h = mix_.h.read(row), *w = gate_.data;
     const T* grad_h = grad_h_ ? grad_h_.read(row) : nullptr;
     const T* logits = kByChannel ? mix_.by_channel.read(row) : nullptr;
     T *to_h = to_h_.draft(row), *to_x = to_x_.draft(row);
-    T* to_logits = kByChannel ? to_logits_.draft(row) : nullptr;
     Vec<T> a, b, t{};
     mix_.shares(row, a, b);
     if (!kByChannel) {
@@ -192,7 +195,6 @@ class GateBackward {
     }
     to_h_.commit(row);
     to_x_.commit(row);
-    if (kByChannel) to_logits_.commit(row);
   }
 
   const Layout<T> layout_;

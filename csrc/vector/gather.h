@@ -137,9 +137,15 @@ class PropagateMix : public Gather<T, Stored> {
         skip_(a.skip, this->layout_),
         logits_(static_cast<T*>(a.logits.data)),
         a_(a.a),
-        b_(a.b) {}
+        b_(a.b),
+        has_h_(a.has_h) {}
+
+  NASC_INLINE void gather(Index row, Index begin, Index end, T* sum) const {
+    if (!has_h_) Gather<T, Stored>::gather(row, begin, end, sum);
+  }
 
   NASC_INLINE T* place(Index row, T*) const {
+    if (has_h_) return const_cast<T*>(h_.read(row));
     x_.prefetch_after(row), h_.prefetch_after(row);
     return h_.draft(row);
   }
@@ -169,6 +175,7 @@ class PropagateMix : public Gather<T, Stored> {
   const Rows<T> x_, h_, skip_;
   T* const logits_;
   const T a_, b_;
+  const bool has_h_;
 };
 
 }  // namespace nasc::NASC_ISA

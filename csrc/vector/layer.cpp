@@ -20,6 +20,12 @@ Matrix matrix_from(const Array& array, Index row, Index width) {
   return {rows_from(array, row, width), width, 1};
 }
 
+// The half of a gate a channel that is for x (0) or for h (1), or its transpose.
+ByRows gate_half(const Array& gate, Index width, int half, bool transposed) {
+  const float* start = gate.data ? floats(gate) + half * width : nullptr;
+  return {transposed ? Matrix{start, 1, 2 * width} : Matrix{start, 2 * width, 1}, width, width};
+}
+
 // Gathered rows wait until they fill a block, or until the thread moves elsewhere or ends.
 class Forward : public PropagateMix<float, float> {
  public:
@@ -28,6 +34,8 @@ class Forward : public PropagateMix<float, float> {
         a_(a),
         weight_({floats(a.weight), 1, a.gather.width}, a.gather.width, a.epilogue.width),
         root_({floats(a.root_weight), 1, a.gather.width}, a.gather.width, a.epilogue.width),
+        gate_x_(gate_half(a.channel_gate, a.gather.width, 0, true)),
+        gate_h_(gate_half(a.channel_gate, a.gather.width, 1, true)),
         epilogue_(a.epilogue) {}
 
   ~Forward() { transform(); }
@@ -50,11 +58,17 @@ class Forward : public PropagateMix<float, float> {
     Upcoming next_y(y + rows * width, next * width, weight_.tiles(rows));
     weight_.run(matrix_from(a_.gather.h, begin_, in), rows, {}, 0, y, next_y);
     root_.run(matrix_from(a_.gather.x_dst, begin_, in), rows, {y, width, 1}, 1, y);
+    if (a_.channel_gate.data) {
+      float* logits = rows_from(a_.epilogue.mix.logits, begin_, in);
+      Upcoming next_logits(logits + rows * in, next * in, gate_x_.tiles(rows));
+      gate_x_.run(matrix_from(a_.gather.x_dst, begin_, in), rows, {}, 0, logits, next_logits);
+      gate_h_.run(matrix_from(a_.gather.h, begin_, in), rows, {logits, in, 1}, 1, logits);
+    }
     for (; begin_ < end_; ++begin_) epilogue_.row(begin_, nullptr);
   }
 
   const LayerArgs a_;
-  const ByRows weight_, root_;
+  const ByRows weight_, root_, gate_x_, gate_h_;
   const Epilogue<float> epilogue_;
   Index begin_ = 0, end_ = 0;
 };
@@ -68,7 +82,10 @@ class Backward {
         out_(a.epilogue.width),
         weight_({a.gate.to_h.data ? floats(a.weight) : nullptr, in_, 1}, out_, in_),
         root_({a.gate.to_h.data ? floats(a.root_weight) : nullptr, in_, 1}, out_, in_),
+        gate_x_(gate_half(a.channel_gate, in_, 0, false)),
+        gate_h_(gate_half(a.channel_gate, in_, 1, false)),
         over_nodes_(out_, in_),
+        to_logits_(a.channel_gate.data ? kBlock * in_ : 0),
         grad_y_(a.epilogue.bits.data ? kBlock * out_ : 0),
         block_sums_(out_ + 2 * in_),
         mask_(a.epilogue),
@@ -76,7 +93,8 @@ class Backward {
 
   void run(Index begin, Index end, float* sums) const {
     const Index size = a_.totals.bias.size + a_.totals.gate.size;
-    float* after_weights = sums + a_.totals.weight.size + a_.totals.root_weight.size;
+    float* after_weights =
+        sums + a_.totals.weight.size + a_.totals.root_weight.size + a_.totals.channel_gate.size;
     clear(after_weights, size);
     for (Index row = begin; row < end; row += kBlock) {
       const Index rows = smaller(kBlock, end - row);
@@ -103,7 +121,7 @@ class Backward {
     }
 
     const Index tiles = over_nodes_.tiles();
-    const bool uses_x = g.gate.data || a_.root_weight.data;
+    const bool uses_x = g.gate.data || a_.channel_gate.data || a_.root_weight.data;
     Upcoming own_x(uses_x ? x.data : nullptr, rows * in_, tiles), own_to_h(to_h, rows * in_, tiles);
     const Matrix transposed{grad_y.data, 1, out_};
     if (totals.weight.data) over_nodes_.add(transposed, h, rows, first, sums, own_x, own_to_h);
@@ -117,7 +135,16 @@ class Backward {
     Upcoming next_h(h.data + rows * in_, next * in_, weight_.tiles(rows));
     const auto skipped = [&](double share) { return share ? grad : Matrix{}; };
     weight_.run(grad_y, rows, skipped(g.mix.b), g.mix.b, to_h, own_to_x, next_grad, next_h);
-    if (g.gate.data) {
+    if (a_.channel_gate.data) {
+      const Matrix to_logits{to_logits_.get(), in_, 1}, by_channel{to_logits_.get(), 1, in_};
+      for (Index r = 0; r < rows; ++r) gate_.by_channel(row + r, to_logits_.get() + r * in_);
+      root_.run(grad_y, rows, {to_x, in_, 1}, 1, to_x);
+      gate_x_.run(to_logits, rows, {to_x, in_, 1}, 1, to_x);
+      gate_h_.run(to_logits, rows, {to_h, in_, 1}, 1, to_h);
+      float* of_halves = sums + totals.weight.size + totals.root_weight.size;
+      over_nodes_.add(by_channel, x, rows, first, of_halves);
+      over_nodes_.add(by_channel, h, rows, first, of_halves + in_ * in_);
+    } else if (g.gate.data) {
       for (Index r = row; r < row + rows; ++r) gate_.row(r, of_gate);
       root_.run(grad_y, rows, {to_x, in_, 1}, 1, to_x);
     } else {
@@ -133,8 +160,9 @@ class Backward {
 
   const LayerBackwardArgs a_;
   const Index in_, out_;
-  const ByRows weight_, root_;
+  const ByRows weight_, root_, gate_x_, gate_h_;
   const OverNodes over_nodes_;
+  const Scratch<float> to_logits_;
   const Scratch<float> grad_y_, block_sums_;  // The second is for the bias and the gate.
   const EpilogueBackward<float> mask_;
   const GateBackward<float> gate_;
@@ -152,7 +180,8 @@ struct Merge {
     for (Index part = 1; part < a.parts; ++part) {
       add_to(first + begin, first + part * size + begin, end - begin);
     }
-    const Array totals[] = {a.totals.weight, a.totals.root_weight, a.totals.bias, a.totals.gate};
+    const Array totals[] = {a.totals.weight, a.totals.root_weight, a.totals.channel_gate,
+                            a.totals.bias, a.totals.gate};
     Index start = 0;
     for (const Array& total : totals) {
       const Index from = larger(begin, start), to = smaller(end, start + total.size);

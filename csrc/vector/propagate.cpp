@@ -1,5 +1,6 @@
 // Propagation with its plain epilogue or NASC's mix, and the gradient of its values.
 #include "gather.h"
+#include "panels.h"
 
 namespace nasc::NASC_ISA {
 namespace {
@@ -99,9 +100,28 @@ void dispatch(const Args& a, int threads) {
 
 }  // namespace
 
-void propagate(const PropagateArgs& a, int threads) { dispatch<Propagate>(a, threads); }
+void propagate(const PropagateArgs& a, int threads) {
+  a.panel.data ? panels::propagate(a, threads) : dispatch<Propagate>(a, threads);
+}
 
 void propagate_mix(const PropagateMixArgs& a, int threads) { dispatch<PropagateMix>(a, threads); }
+
+void scatter(const ScatterArgs& a, int) {
+  constexpr int W = kLanes<float>;
+  const float *values = static_cast<const float*>(a.values.data),
+              *x = static_cast<float*>(a.x.data);
+  float* out = static_cast<float*>(a.out.data);
+  for (Index i = 0; i < a.out.size; ++i) out[i] = 0;
+  for (Index row = 0; row < a.csr.rows; ++row, x += a.width) {
+    for (Index e = a.csr.rowptr[row]; e < a.csr.rowptr[row + 1]; ++e) {
+      const float weight = float(a.scale) * (values ? values[e] : 1);
+      float* to = out + a.csr.col[e] * a.width;
+      Index c = 0;
+      for (; c + W <= a.width; c += W) store(to + c, fma(splat(weight), load(x + c), load(to + c)));
+      for (; c < a.width; ++c) to[c] += weight * x[c];
+    }
+  }
+}
 
 void edge_dot(const EdgeDotArgs& a, int threads) {
   with_wide(a.by_row, [&](auto zero) {

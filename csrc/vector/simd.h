@@ -269,18 +269,50 @@ NASC_INLINE void first_three(const T* const* from, Index offset, Vec<T>& a, Vec<
   }
 }
 
-// exp(x) for x <= 0 or NaN. Results that would be subnormal are zero.
-NASC_INLINE Vec<float> exp_of_negative(Vec<float> x) {
+// Keeps the compiler from moving a value's arithmetic next to its use.
+template <class V>
+NASC_INLINE void pin([[maybe_unused]] V& value) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
+// exp(x) for x <= 0 or NaN. Results that would be subnormal are zero. The N vectors go through each
+// step together, since one alone would wait for its own results.
+template <int N>
+NASC_INLINE void exps_of_negative(Vec<float>* x) {
   using Bits = Vec<float, std::uint32_t>;
   const Vec<float> rounder = splat(12582912.0f);  // 1.5 * 2^23: adding it rounds to an integer.
-  const Vec<float> shifted = fma(x, splat(1.44269504f), rounder), n = shifted - rounder;
-  const Vec<float> r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-  Vec<float> series = splat(1.0f / 5040);
+  Vec<float> r[N], series[N];
+  const auto each = [](Vec<float>* to, auto step) NASC_LAMBDA {
+    NASC_UNROLL
+    for (int i = 0; i < N; ++i) {
+      to[i] = step(i);
+      if (N > 1) pin(to[i]);
+    }
+  };
+  each(series, [&](int i) NASC_LAMBDA { return fma(x[i], splat(1.44269504f), rounder); });
+  each(r, [&](int i) NASC_LAMBDA {
+    const Vec<float> n = series[i] - rounder;
+    return fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x[i]));
+  });
+  Mask<float> counts[N];
+  each(x, [&](int i) NASC_LAMBDA {
+    counts[i] = ~(x[i] < -87.0f);
+    return Vec<float>((Bits(series[i]) << 23) + 0x3F800000u);
+  });
+  each(series, [&](int) NASC_LAMBDA { return splat(1.0f / 5040); });
   constexpr float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
   NASC_UNROLL
-  for (float term : terms) series = fma(series, r, splat(term));
-  const Vec<float> power = Vec<float>((Bits(shifted) << 23) + 0x3F800000u);
-  return where(~(x < -87.0f), series * power);
+  for (float term : terms) {
+    each(series, [&](int i) NASC_LAMBDA { return fma(series[i], r[i], splat(term)); });
+  }
+  each(x, [&](int i) NASC_LAMBDA { return where(counts[i], series[i] * x[i]); });
+}
+
+NASC_INLINE Vec<float> exp_of_negative(Vec<float> x) {
+  exps_of_negative<1>(&x);
+  return x;
 }
 
 NASC_INLINE Vec<double> exp_of_negative(Vec<double> x) {

@@ -203,7 +203,7 @@ class Layer(NamedTuple):
     weight: Tensor  # [out, in]
     root_weight: Tensor | None  # [out, in]
     bias: Tensor | None  # [out]
-    gate: Tensor | None  # [1, 2 in]; without it the skip term has the constant shares.
+    gate: Tensor | None  # [1 or in, 2 in]; without it the skip term has the constant shares.
     x_share: float
     h_share: float
     relu: bool
@@ -442,6 +442,12 @@ class Backend(Hashable, Protocol):
         needs: Collection[str],
     ) -> MessageGrads:
         """One pass over a direction. With the extreme `best`, only entries that have it count."""
+
+    def scatter_pays(self, edges: int, x: Tensor) -> bool:
+        """Whether `scatter` on so few edges beats sorting them by source."""
+
+    def scatter(self, csr: Csr, values: Tensor | None, x: Tensor, scale: float) -> Tensor:
+        """`scale Aᵀ x` in fp32, from the pattern and values of A itself."""
 
     def product_pays(self, left: Tensor, cols: int) -> bool:
         """Whether `product` beats torch's for `left`, a matrix of nodes or its transpose."""

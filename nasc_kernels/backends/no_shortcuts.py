@@ -7,6 +7,10 @@ from typing import NoReturn
 from torch import Tensor
 
 
+def scatter_pays(edges: int, x: Tensor) -> bool:
+    return False
+
+
 def product_pays(left: Tensor, cols: int) -> bool:
     return False
 
@@ -19,4 +23,4 @@ def _absent(*args: object, **keywords: object) -> NoReturn:
     raise RuntimeError("an op called a kernel whose `*_pays` test answers False")
 
 
-product = layer = layer_backward = _absent
+scatter = product = layer = layer_backward = _absent

@@ -146,6 +146,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
     add = command("layers", "each layer beside the unfused contenders", nargs="+")
     add("--against", nargs="*", choices=BASELINES, help="only these unfused contenders")
+    add("--full", action="store_true", help="the long run: a larger graph, and every contender")
     add("--plot", type=Path, metavar="DIR", help="draw the results; alone, sweep size and degree")
     real = "cora-like (generated), or a data set of the FDGATII paper under --root"
     command("models", "FDGATII against GCNII, as in its paper's Table 3", nargs="+", help=real)
@@ -167,7 +168,10 @@ def _parse(words: list[str]) -> argparse.Namespace:
         parser.exit()
     args = parser.parse_args(words if words and words[0][:1] != "-" else ["layers", *words])
     args.dtype = getattr(torch, args.dtype)
-    args.budget = args.budget or (0.1 if args.quick else 0.5)
+    args.is_short = args.command == "layers" and not (
+        args.full or args.dataset or args.layers or args.plot or args.against is not None
+    )
+    args.budget = args.budget or (0.1 if args.quick else 0.25 if args.is_short else 0.5)
     return args
 
 

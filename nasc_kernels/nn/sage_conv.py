@@ -31,11 +31,10 @@ from nasc_kernels.nn.routing import (
 )
 from nasc_kernels.ops.nasc_layer import nasc_layer
 from nasc_kernels.ops.skip import skip_args
-from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.ops.spmm import is_tiny, propagate
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import is_traced
 from nasc_kernels.runtime.replay import as_in_forward
-
 
 class SAGEConv(pyg.SAGEConv):
     """`W₁ mean_j x_j + W₂ x_i`, with the arguments and `state_dict` of PyG's `SAGEConv`."""
@@ -65,6 +64,8 @@ class SAGEConv(pyg.SAGEConv):
         lin_l, lin_r = self.lin_l, self.lin_r if self.root_weight else None
         if lin_r is None or x_dst is None:
             out = project(lin_l, propagate(x_src, matrix))
+        elif as_in_forward("tiny", self, is_tiny(pattern, x_src)):
+            out = lin_l(propagate(x_src, matrix)) + lin_r(x_dst)  # Torch's backward is the faster.
         elif as_in_forward("one op", self, _is_one_op(x_src, x_dst, pattern, lin_l, lin_r)):
             checks.check_features("x", x_src)
             skip = skip_args(x_src, x_dst, matrix, (0.0, 0.0))

@@ -100,8 +100,6 @@ def _as_one_kernel(backend: Backend, a: _Args) -> Layer | None:
     skip = a.skip
     if not backend.layer_pays(skip.matrix.pattern.num_targets, a.weight):
         return None
-    if skip.gate is not None and skip.gate.size(0) != 1:
-        return None
     mixing = skip.gate, skip.x_share, skip.h_share
     return Layer(a.weight, a.root_weight, a.bias, *mixing, a.relu, dropout_of(a.p, a.seed))
 

@@ -1,6 +1,7 @@
 """Sparse propagation, `scale A x + bias + addend_scale addend`.
 
-Backward is the same kernel on the transpose. `x` is saved only for a gradient of the weights.
+Backward is the same kernel on the transpose, except on the tiniest graphs. `x` is saved only for a
+gradient of the weights.
 """
 
 from __future__ import annotations
@@ -19,11 +20,13 @@ from nasc_kernels.graph.pattern import (
     Edges,
     Loops,
     Pattern,
+    count_edges,
     read_edges,
     without_size,
 )
 from nasc_kernels.ops import portable
 from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.compat import is_traced
 from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
 from nasc_kernels.runtime.registration import register
 
@@ -102,6 +105,13 @@ def propagate(
     return _run(_Args(x, bias, addend, matrix, scale, addend_scale, out_dtype, backends.chosen()))
 
 
+def is_tiny(pattern: Pattern, x: Tensor) -> bool:
+    """Whether the graph is so small that the steps around the kernels take most of the time."""
+    if is_traced(x) or not x.is_cpu:
+        return False
+    return backends.select(backends.chosen(), "cpu", x.dtype).scatter_pays(count_edges(pattern), x)
+
+
 def transposed_form(
     backend: Backend, matrix: Matrix, x: Tensor, grad_h: Tensor, needs: Collection[str]
 ) -> tuple[Form | None, Tensor | None]:
@@ -153,13 +163,23 @@ def _portable(a: _Args) -> Tensors:
     return [(out if a.addend is None else out + a.addend_scale * a.addend).to(a.out_dtype)]
 
 
+def _scatters(backend: Backend, a: _Args, grad: Tensor) -> bool:
+    """Whether backward does without the transpose. Forward has kept a matrix without weights."""
+    is_plain = a.matrix.edge_weight is None and a.x.dtype == grad.dtype
+    return is_plain and backend.scatter_pays(count_edges(a.matrix.pattern), grad)
+
+
 def _backward(
     backend: Backend, a: _Args, outputs: Tensors, grads: Tensors, needs: Collection[str]
 ) -> Grads:
     (grad,) = grads
     assert grad is not None
-    form, grad_weight = transposed_form(backend, a.matrix, a.x, grad, needs)
     result: Grads = {}
+    form = grad_weight = None
+    if "x" in needs and _scatters(backend, a, grad):
+        result["x"] = backend.scatter(*prepare(backend, a.matrix, grad.dtype), grad, a.scale)
+    else:
+        form, grad_weight = transposed_form(backend, a.matrix, a.x, grad, needs)
     if form is not None:
         result["x"] = backend.propagate(*form, grad, a.x.dtype, a.scale)
     if grad_weight is not None:

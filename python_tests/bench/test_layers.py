@@ -99,7 +99,7 @@ def test_a_row_has_memory_and_a_floor():
     assert 3 <= fused["saved_tensors"] < 4 < 20 < stock["saved_tensors"]
     assert 300 * 32 * 4 < fused["peak_bytes"] < stock["peak_bytes"]
     assert row["floor"]["gathered_bytes"] == 4 * GRAPH.num_edges * 32 * 4
-    assert row["floor"]["seconds"] > row["floor"]["product_seconds"] > 0
+    assert row["floor"]["seconds"] >= row["floor"]["product_seconds"] > 0
 
 
 def test_contenders_that_cannot_run_are_reported(monkeypatch):

@@ -7,7 +7,13 @@ from nasc_kernels.backends.cpu.extension import INSTRUCTION_SET, THREADED
 from nasc_kernels.backends.cpu.layer import layer, layer_backward, layer_pays
 from nasc_kernels.backends.cpu.messages import messages, messages_backward
 from nasc_kernels.backends.cpu.product import product, product_pays
-from nasc_kernels.backends.cpu.propagate import edge_dot, propagate, propagate_mix
+from nasc_kernels.backends.cpu.propagate import (
+    edge_dot,
+    propagate,
+    propagate_mix,
+    scatter,
+    scatter_pays,
+)
 from nasc_kernels.backends.reference.sample import sample
 
 HAS_KERNELS = True
@@ -39,6 +45,8 @@ __all__ = [
     "propagate_mix",
     "same_contents",
     "sample",
+    "scatter",
+    "scatter_pays",
     "status",
     "survey",
 ]

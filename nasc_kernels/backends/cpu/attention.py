@@ -1,4 +1,4 @@
-"""Calls into csrc/vector/attention.cpp and attention_backward.cpp."""
+"""Calls into csrc/vector/attention*.cpp."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.backends.cpu.extension import VECTOR_BYTES, launch
-from nasc_kernels.backends.interface import Attention, AttentionGrads, Csr, wide_dtype
+from nasc_kernels.backends.interface import Attention, AttentionGrads, Csr, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
 
 _PAD_FROM_DEGREE = 8
+_INTERLEAVE_FROM_DEGREE, _INTERLEAVE_UP_TO_BYTES = 16, 32 << 20
 
 
 def attention(
@@ -27,9 +28,13 @@ def attention(
     out = empty((csr.num_rows, heads, width), x_src, out_dtype)
     stats = empty((csr.num_rows, heads, 2), x_src, wide_dtype(x_src.dtype))
     weights = stats.new_zeros(csr.num_ids, heads) if with_weights else None
-    launch(
-        "attention", csr, _fields(inputs, _padding(csr, x_src)), bias, addend, out, stats, weights
-    )
+    results = bias, addend, out, stats, weights
+    if _interleaves(csr, inputs):
+        launch(
+            "attention_interleaved", csr, _fields(inputs, 0), *results, empty(x_src.shape, x_src)
+        )
+    else:
+        launch("attention", csr, _fields(inputs, _padding(csr, x_src)), *results, None)
     return out, stats, weights
 
 
@@ -47,10 +52,12 @@ def attention_backward(
     grad_edge = None if edge_attr is None else torch.zeros_like(edge_attr)
     edge_sums = 0 if edge_attr is None else 1 if edge_proj is None else edge_proj.size(0)
     sums = None if att is None else att.new_zeros(1 + edge_sums, *att.shape)
-    records = empty((*stats.shape[:2], 4), stats)
-    padding = _padding(by_target, x_src)
+    interleaves = _interleaves(by_target, inputs)
+    records = empty((*stats.shape[:2], 4 + 2 * x_src.size(2) * interleaves), stats)
+    padding = 0 if interleaves else _padding(by_target, x_src)
+    grad_out = cast(grad_out, x_src.dtype) if interleaves else grad_out
     launch(
-        "attention_backward",
+        "attention_interleaved_backward" if interleaves else "attention_backward",
         *(by_target, by_source, _fields(inputs, padding), stats),
         *(_padded(grad_out, padding), grad_weights, records),
         *(grad_x, grad_key_src, grad_key_dst, grad_edge, sums),
@@ -60,8 +67,23 @@ def attention_backward(
         if edge_proj is not None:
             grad_proj = (sums[1:] * att).flatten(1)
             sums[1:] *= edge_proj.view_as(sums[1:])
-        grad_att = sums.sum(0)
+        grad_att = sums.view(att.shape[::-1]).T.contiguous() if interleaves else sums.sum(0)
     return AttentionGrads(grad_x, grad_key_src, grad_key_dst, grad_att, grad_edge, grad_proj)
+
+
+def _interleaves(by_target: Csr, inputs: Attention) -> bool:
+    """Whether attention_interleaved.cpp takes the call. Both passes must get the same answer.
+
+    Rows that outgrow the cache are bound by memory, and its copies would only add to the peak.
+    """
+    x_src = inputs.x_src
+    if by_target.col.numel() < _INTERLEAVE_FROM_DEGREE * max(by_target.num_rows, len(x_src), 1):
+        return False
+    if inputs.att is None or inputs.edge_attr is not None or x_src.dtype != torch.float32:
+        return False
+    _, heads, width = x_src.shape
+    fits = heads in (4, 8) and heads * x_src.itemsize <= VECTOR_BYTES and width % 4 == 0
+    return fits and max(x_src.nbytes, inputs.key_dst.nbytes) <= _INTERLEAVE_UP_TO_BYTES
 
 
 def _padding(csr: Csr, x_src: Tensor) -> int:

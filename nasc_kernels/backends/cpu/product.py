@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,8 +20,16 @@ _MAX_WEIGHTS = 1 << 20  # Each thread has a copy.
 _PART_NODES, _MAX_PARTS = 1024, 128
 
 
+@dataclass
+class _Switch:
+    is_on: bool
+
+
+OWN_PRODUCT = _Switch(PRODUCT_IS_FASTER)  # The benchmarks turn it off, to show what it gives.
+
+
 def product_pays(left: Tensor, cols: int) -> bool:
-    if not PRODUCT_IS_FASTER or left.numel() * cols < _MIN_MULTIPLICATIONS:
+    if not OWN_PRODUCT.is_on or left.numel() * cols < _MIN_MULTIPLICATIONS:
         return False
     nodes, width = left.shape[::-1] if _is_over_nodes(left) else left.shape
     fits = min(width, cols) >= _MIN_WIDTH and max(width, cols) <= _MAX_WIDTH

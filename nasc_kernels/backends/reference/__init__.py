@@ -9,6 +9,8 @@ from nasc_kernels.backends.no_shortcuts import (
     layer_pays,
     product,
     product_pays,
+    scatter,
+    scatter_pays,
 )
 from nasc_kernels.backends.reference.attention import attention, attention_backward
 from nasc_kernels.backends.reference.csr import build, same_contents, survey
@@ -44,6 +46,8 @@ __all__ = [
     "propagate_mix",
     "same_contents",
     "sample",
+    "scatter",
+    "scatter_pays",
     "status",
     "survey",
 ]

@@ -8,6 +8,8 @@ from nasc_kernels.backends.no_shortcuts import (
     layer_pays,
     product,
     product_pays,
+    scatter,
+    scatter_pays,
 )
 from nasc_kernels.backends.reference.csr import same_contents
 from nasc_kernels.backends.triton.attention import attention
@@ -49,6 +51,8 @@ __all__ = [
     "propagate_mix",
     "same_contents",
     "sample",
+    "scatter",
+    "scatter_pays",
     "status",
     "survey",
 ]

@@ -80,7 +80,8 @@ def molecules(count: int) -> Workload:
     place = torch.cat([torch.arange(size) for size in sizes.tolist()])
     chained, closing = (place > 0).nonzero()[:, 0], (place % 10 == 5).nonzero()[:, 0]
     bonds = torch.stack([torch.cat([chained, closing]), torch.cat([chained - 1, closing - 5])])
-    return Workload(f"{count} molecules", torch.cat([bonds, bonds.flip(0)], dim=1), len(place))
+    name = f"{count} molecule{'s' * (count != 1)}"
+    return Workload(name, torch.cat([bonds, bonds.flip(0)], dim=1), len(place))
 
 
 def _power_law(nodes: int, edges: int, hub: int) -> Tensor:

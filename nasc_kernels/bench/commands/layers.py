@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from nasc_kernels import backends
 from nasc_kernels.bench.cases import cases
 from nasc_kernels.bench.cases.case import BASELINES, CONTENDERS, EAGER, FUSED, Case, Forward, Shape
 from nasc_kernels.bench.cases.cases import BASELINE_OF, NASC, make_case
@@ -23,6 +24,7 @@ from nasc_kernels.runtime.measure import saved_bytes
 
 # For `--plot`: rising size at one degree, then rising degree at one size.
 SWEEP = ("1000x16", "8000x16", "64000x16", "8000x4", "8000x64", "8000x128")
+_SHORT = "4000x40"  # For a run without options, which takes under a minute.
 _QUICK_SWEEP = ("500x8", "2000x8", "2000x32")
 
 
@@ -32,7 +34,9 @@ def run(args: Namespace) -> Iterator[Row]:
     if sweep:
         names, layers = _QUICK_SWEEP if args.quick else SWEEP, args.layers or ["GATv2Conv", NASC]
     else:
-        names = args.dataset or ["cora-like" if args.quick else "tolokers-like"]
+        names = args.dataset or [
+            "cora-like" if args.quick else _SHORT if args.is_short else "tolokers-like"
+        ]
         layers = args.layers or list(cases.OWN_LAYERS)
     graphs = [find_graph(name, args.root) for name in names]
     # NASC and its baseline are timed in the same turns, since their difference is a result.
@@ -40,7 +44,7 @@ def run(args: Namespace) -> Iterator[Row]:
     for layer in layers:
         by_baseline.setdefault(BASELINE_OF.get(layer, layer), []).append(layer)
     groups = list(by_baseline.values())
-    contenders = EAGER if args.quick else CONTENDERS
+    contenders = EAGER if args.quick or args.is_short else CONTENDERS
     if args.against is not None:
         contenders = (FUSED, *(BASELINES[name] for name in args.against))
     shape = Shape(args.device, args.dtype)
@@ -79,9 +83,29 @@ def measure(
             entries[layer, name] = entry
         row["contenders"] = {name: entry.record for name, entry in entered.items()}
         row["floor"] = floor_of(case)
+        if (step := entered[FUSED].step) is not None and case.products and _has_own_product(shape):
+            entries[layer, "torch's"] = other = Entry(True, partial(_with_torchs_product, step))
+            other.run(other.step)
+            row["with_torchs_product"] = other.record
     show("timing")
     race(entries, shape.device, budget)
     return rows
+
+
+def _has_own_product(shape: Shape) -> bool:
+    backend = backends.select(backends.chosen(), shape.device.type, torch.float32)
+    return backend.product_pays(torch.empty(2**16, 128, device="meta"), 128)
+
+
+def _with_torchs_product(step: Callable[[], object]) -> None:
+    """A fused step as CPUs run it that have no use for this package's own matrix product."""
+    from nasc_kernels.backends.cpu.product import OWN_PRODUCT  # It needs the C++ extension.
+
+    OWN_PRODUCT.is_on = False
+    try:
+        step()
+    finally:
+        OWN_PRODUCT.is_on = True
 
 
 def describe(layer: str, graph: Workload, shape: Shape) -> Row:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from nasc_kernels.bench.cases import unfused
 from nasc_kernels.bench.cases.case import FUSED
 from nasc_kernels.bench.cases.cases import nasc_tail
+from nasc_kernels.bench.cases.floor import product_seconds
 from nasc_kernels.bench.cases.sources import find_graph
 from nasc_kernels.bench.cases.training import results, still_adam, train
 from nasc_kernels.bench.commands.overhead_tables import BASELINE, UNFUSED
@@ -125,6 +126,7 @@ def _measure(models: dict[str, NASC], sample: Callable[[], Batch], args: Namespa
     def on_last_batch(key: tuple[str, str]) -> None:
         make_step(key, batch)()
 
+    gate_multiplications = 3 * 2 * WIDTH**2 * sum(targets for _, targets, _ in shapes)
     read_watts = power.meter(args.device)
     for key, entry in entries.items():
         if "rounds" in entry.record:
@@ -134,6 +136,7 @@ def _measure(models: dict[str, NASC], sample: Callable[[], Batch], args: Namespa
                 entry.record["watts"] = power.mean_watts(load, read_watts, args.device)
     return {
         "blocks": shapes,
+        "gate_floor_seconds": product_seconds(gate_multiplications, args.device, args.dtype),
         "sampling_rounds": sampling,
         "peak_resident_bytes": peak_resident_bytes(),
         "variants": {

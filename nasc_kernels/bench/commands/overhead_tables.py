@@ -53,6 +53,12 @@ def _steps(rows: list[Row]) -> Table:
             f"{number(1e3 * statistics.median(row['sampling_rounds']))} ms; "
             f"the first block has {sources:,} sources and {edges:,} edges."
         )
+        baseline = row["variants"][BASELINE][FUSED].get("seconds")
+        if baseline and (floor := row.get("gate_floor_seconds")):
+            notes[-1] += (
+                f" The products of the gate with q = 256 take at least {number(1e3 * floor)} ms, "
+                f"which is {floor / baseline:+.0%} on the fused residual model."
+            )
     resident = number(rows[-1]["peak_resident_bytes"] / 2**30)
     notes.append(f"The process, with the graph and every model, peaked at {resident} GiB resident.")
     units = ["ms", "peak MiB", "W"][: 2 + power]

@@ -78,7 +78,7 @@ def _first_seen(args: Namespace, shape: Shape) -> Iterator[Row]:
         cache.clear_cache()
         step()
 
-    workloads = [graphs.molecules(32), find_graph("cora-like", args.root)]
+    workloads = [graphs.molecules(1), graphs.molecules(32), find_graph("cora-like", args.root)]
     workloads += [] if args.quick else [find_graph("20000x10", args.root)]
     for graph in workloads:
         for layer in args.layers or [name for name in OWN_LAYERS if name not in (RESIDUAL, "spmm")]:

@@ -53,10 +53,9 @@ def _edges(rows: list[Row]) -> Table:
     lines = []
     for row in rows:
         small, large = row["contenders"][FUSED], row["larger"]["contenders"][FUSED]
-        floors = times(row["larger"]["floor"], row["floor"])
-        figures = milliseconds(small), milliseconds(large), times(large, small), floors
+        figures = milliseconds(small), milliseconds(large), times(large, small)
         lines.append([row["layer"], *figures])
-    header = ["layer", "ms", "ten times larger, ms", "growth", "growth of the floor"]
+    header = ["layer", "ms", "ten times larger, ms", "growth"]
     title = f"Ten times the nodes and edges of {graph_name(rows[0]['graph'])}"
     return Table(title, header, lines)
 

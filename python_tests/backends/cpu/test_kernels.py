@@ -112,8 +112,8 @@ def test_results_do_not_depend_on_the_threads():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
 @pytest.mark.parametrize("whose", ["torch's", "the kernel's"])
 def test_running_out_of_memory_raises_and_the_next_call_works(whose):
-    wide = torch.ones(2, 2**20)
-    hub = torch.zeros(2, 2**21, dtype=torch.long)  # Its pieces' sums would take 16 GiB.
+    wide = torch.ones(2, 2**20, dtype=torch.float64)
+    hub = torch.zeros(2, 2**21, dtype=torch.long)  # Its pieces' sums would take 32 GiB.
     graph = nk.Graph.from_edge_index(hub, (2, 1 if whose == "the kernel's" else 2**12))
     limits = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**32, limits[1]))

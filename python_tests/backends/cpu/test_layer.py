@@ -24,7 +24,7 @@ from python_tests.support import (
 )
 
 WIDTHS = st.sampled_from([8, 16, 24, 40, 48, 136, 144])
-SKIPS = [{"alpha": "node"}, {"alpha": 0.3}, {"alpha": None}, {"skip": "res"}, {"skip": "none"}]
+SKIPS = [*({"alpha": a} for a in ("node", "channel", 0.3, None)), {"skip": "res"}, {"skip": "none"}]
 BOTH_PASSES = ["layer", "layer_backward"]
 
 
@@ -78,7 +78,7 @@ def test_sage_agrees_with_pygs(one_kernel_calls, bias):
     assert one_kernel_calls == BOTH_PASSES
 
 
-@pytest.mark.parametrize("alpha", ["node", 0.3])
+@pytest.mark.parametrize("alpha", ["node", "channel", 0.3])
 def test_any_gradient_alone(one_kernel_calls, alpha):
     conv, index = nk.nn.NASCConv(8, alpha=alpha, backbone="sage"), small_graph()
     x, weight = torch.randn(12, 8), torch.rand(index.size(1))
@@ -114,15 +114,9 @@ def test_a_nan_reaches_only_the_nodes_that_pygs_does(one_kernel_calls):
     assert all(torch.equal(a.isnan(), b.isnan()) for a, b in zip(found, expected, strict=True))
 
 
-def test_a_gate_a_channel_runs_step_by_step(one_kernel_calls):
-    conv = nk.nn.NASCConv(8, alpha="channel")
-    assert_layers_agree("cpu", conv, NascEquations(conv, 12), torch.randn(12, 8), small_graph())
-    assert not one_kernel_calls
-
-
 def test_only_fp32_in_whole_vectors_pays(monkeypatch):
     module = importlib.import_module("nasc_kernels.backends.cpu.layer")
-    monkeypatch.setattr(module, "PRODUCT_IS_FASTER", True)
+    monkeypatch.setattr(module.OWN_PRODUCT, "is_on", True)
     assert cpu.layer_pays(4000, torch.empty(64, 128))
     assert not cpu.layer_pays(100, torch.empty(64, 128))
     assert not cpu.layer_pays(4000, torch.empty(64, 128, dtype=torch.bfloat16))

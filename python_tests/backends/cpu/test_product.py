@@ -113,7 +113,7 @@ def test_hooks_wrong_shapes_and_the_reference_keep_torchs_product(products):
 
 def test_only_tall_matrices_of_moderate_width_pay(monkeypatch):
     module = importlib.import_module("nasc_kernels.backends.cpu.product")
-    monkeypatch.setattr(module, "PRODUCT_IS_FASTER", True)
+    monkeypatch.setattr(module.OWN_PRODUCT, "is_on", True)
     tall, wide = torch.empty(4000, 128), torch.empty(128, 4000)
     assert cpu.product_pays(tall, 128) and cpu.product_pays(tall.T, 128)
     assert not cpu.product_pays(wide, 128) and not cpu.product_pays(tall[:500], 128)
