@@ -1,7 +1,8 @@
 """Rewrite the generated parts of README.md and the docs from bench/results/*/*.json.
 
 A part lies between `<!-- results: NAME -->` and `<!-- end of results -->`. NAME is a result file's
-stem, for all its tables; `headline`, for the speed-ups in layers.json; or `plot`.
+stem, for all its tables; `headline`, for the speed-ups in layers.json; or `products`, for
+those speed-ups with this package's matrix product and with torch's.
 """
 
 import os
@@ -11,14 +12,14 @@ from pathlib import Path
 from nasc_kernels.bench.cases.case import FUSED, PYG
 from nasc_kernels.bench.cases.cases import RESIDUAL
 from nasc_kernels.bench.commands import results
-from nasc_kernels.bench.commands.layer_tables import best_unfused, tables
+from nasc_kernels.bench.commands.layer_tables import best_unfused
 from nasc_kernels.bench.harness import report
 from nasc_kernels.bench.harness.report import Row, Table
 
-PAGES = ("README.md", "docs/benchmarks.md", "docs/swapping.md")
+PAGES = ("README.md", "docs/results.md", "docs/swapping.md")
 
 _PART = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end of results -->)", re.DOTALL)
-_DETAILED = ("GATv2Conv", "NASCConv")  # The README shows every contender of these on tolokers.
+_OPS = ("spmm",)  # The README shows layers only.
 _PICTURES = {
     "speed.png": "Speed-up against graph size and degree",
     "memory.png": "Memory saved against graph size and degree",
@@ -36,35 +37,41 @@ def regenerated(page: Path, results_folder: Path) -> str:
 
 
 def _blocks(name: str, page: Path, folder: Path) -> list[str]:
-    stem = {"headline": "layers", "plot": "sweep"}.get(name, name)
+    stem = "layers" if name in ("headline", "products") else name
     blocks = []
     for path in sorted(folder.glob(f"*/{stem}.json")):
         result = report.load(path)
-        source = f"`{result['command_line']}` on {report.conditions(result)}."
-        if stem == "sweep":
-            for picture, text in list(_PICTURES.items())[: 1 if name == "plot" else None]:
+        command = result["command_line"].replace(" --root DIR", "").replace(" DIR", " plots")
+        source, rows = f"`{command}` on {report.conditions(result)}.", result["rows"]
+        if name == "sweep":
+            for picture, text in _PICTURES.items():
                 link = Path(os.path.relpath(path.with_name(picture), page.parent)).as_posix()
                 blocks.append(f"![{text}]({link})")
-            blocks += [source] * (name == "sweep")
+            blocks.append(source)
+        elif name == "headline":
+            table = _speed_ups(f"On {report.conditions(result)}", rows, False, _OPS)
+            blocks.append(table.markdown())
+        elif name == "products":
+            title = "Speed-up over the fastest unfused contender (and over PyG), with {} product"
+            blocks += [source, _speed_ups(title.format("our"), rows, False).markdown()]
+            blocks.append(_speed_ups(title.format("torch's"), rows, True).markdown())
         else:
-            shown = _headline(result["rows"]) if name == "headline" else results.tables(result)
-            blocks += [source, *(table.markdown() for table in shown)]
+            blocks += [source, *(table.markdown() for table in results.tables(result))]
     return blocks
 
 
-def _headline(rows: list[Row]) -> list[Table]:
+def _speed_ups(title: str, rows: list[Row], by_torch: bool, omitted: tuple[str, ...] = ()) -> Table:
     cells: dict[str, dict[str, str]] = {}
     for row in rows:
-        if row["layer"] != RESIDUAL:
+        if row["layer"] not in (RESIDUAL, *omitted):
             fused, stock = row["contenders"][FUSED], row["contenders"].get(PYG)
+            fused = row.get("with_torchs_product", fused) if by_torch else fused
             cell = report.times(best_unfused(row)[1], fused)
             cell += f" ({over_pyg})" if (over_pyg := report.times(stock, fused)) else ""
             cells.setdefault(row["layer"], {})[report.graph_name(row["graph"])] = cell
     graphs = list(dict.fromkeys(report.graph_name(row["graph"]) for row in rows))
     lines = [[layer, *(row.get(name, "") for name in graphs)] for layer, row in cells.items()]
-    title = "Forward plus backward: speed-up over the fastest unfused contender (and over PyG)"
-    shown = [r for r in rows if r["graph"]["name"] == "tolokers" and r["layer"] in _DETAILED]
-    return [Table(title, ["layer", *graphs], lines), *tables(shown)[:1]]
+    return Table(title, ["layer", *graphs], lines)
 
 
 if __name__ == "__main__":

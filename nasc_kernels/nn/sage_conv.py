@@ -36,6 +36,7 @@ from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import is_traced
 from nasc_kernels.runtime.replay import as_in_forward
 
+
 class SAGEConv(pyg.SAGEConv):
     """`W₁ mean_j x_j + W₂ x_i`, with the arguments and `state_dict` of PyG's `SAGEConv`."""
 
