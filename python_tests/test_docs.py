@@ -75,7 +75,8 @@ def test_snippets_run(page, beside_the_examples):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (linked := page.parent / (target or page.name)).exists(), target
+        linked = page.parent / (target or page.name)
+        assert linked.exists(), target
         if anchor:
             titles = re.findall(r"^#+ (.*)", linked.read_text().lower(), flags=re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], anchor

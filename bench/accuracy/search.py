@@ -53,9 +53,10 @@ def search_column(column: str, root: str, ranks: Ranks) -> dict[str, Trial]:
         report = functools.partial(print, column, row, flush=True)
         searches[row] = Search(base, (), load, ranks, scores, report)
     winners = [chosen(search, search.extend(FIRST_ROUND)) for search in searches.values()]
+    for search in searches.values():
+        search.extend(TRIALS, winners)
     return {
-        f"{dataset} {split} {row}": chosen(search, search.extend(TRIALS, winners))
-        for row, search in searches.items()
+        f"{dataset} {split} {row}": chosen(each, each.finish()) for row, each in searches.items()
     }
 
 

@@ -156,7 +156,8 @@ def _searched(args: Namespace, contents: Contents, base: Settings, ranks: Ranks)
     fixed |= {"features"} if args.nodes else set()  # A table's numbers are standardised.
     scores = earlier if kept is None else kept
     search = Search(base, fixed, load, ranks, scores, lambda line: _say(args, line))
-    best = search.extend(args.search)
+    search.extend(args.search)
+    best = search.finish()
     _say(args, f"chosen: {best.as_flags(*search.choices, 'select')}")
     return best
 

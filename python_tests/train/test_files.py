@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.sparse import csr_matrix
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.transforms import ToUndirected
 from torch_geometric.utils import to_undirected
@@ -125,6 +126,8 @@ def test_undirected_edges_are_pygs_with_the_mean_weight():
 def test_pygs_own_files_are_read(arrays):
     data = ToUndirected()(Data(**{key: torch.tensor(value) for key, value in arrays.items()}))
     torch.save(data, "graph.pt")
+    assert_holds(read("graph.pt"), arrays)
+    torch.save(data.clone().update({"edge_index": EdgeIndex(data.edge_index)}), "graph.pt")
     assert_holds(read("graph.pt"), arrays)
     InMemoryDataset.save([data], "graph.pt")
     assert_holds(read("graph.pt"), arrays)

@@ -67,6 +67,7 @@ def test_layerwise_prediction_equals_the_whole_graphs(train, options, monkeypatc
         torch.testing.assert_close(getattr(split, key), getattr(whole, key), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*too rare")
 def test_a_new_graph_is_prepared_as_the_training_one(train):
     write()
     train(f"{COMMAND} {SHORT}")

@@ -9,7 +9,9 @@ import torch
 from nasc_kernels.models import SGFormer
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.loop.optimizer import make_optimizer, set_rate
+from nasc_kernels.train.loop.ranks import Ranks
 from nasc_kernels.train.loop.run import Run
+from nasc_kernels.train.loop.search import Search
 from python_tests.train import neighbourly as make
 
 SHORT = "--hidden 8 --epochs 6 --runs 1"
@@ -51,6 +53,16 @@ def test_finished_trials_are_not_trained_again(data, train, refusal, monkeypatch
     data.x[0, 0] += 1
     torch.save(data, "graph.pt")
     assert "a search on other data" in refusal(command)
+
+
+def test_one_lucky_run_does_not_decide_it(monkeypatch):
+    def scores(self, settings, index):
+        merit = [90, 60, 60][index] if settings.layers == 3 else 80 if settings.layers == 8 else 50
+        return {"metric": merit, "loss": 0}
+
+    monkeypatch.setattr(Search, "_train", scores)
+    search = Search(Settings(), (), None, Ranks(torch.device("cpu")), {}, print)
+    assert (search.extend(8).layers, search.finish().layers) == (3, 8)
 
 
 def test_without_optuna_it_says_what_to_install(refusal, monkeypatch):

@@ -46,6 +46,7 @@ def clean():
     return read()
 
 
+@pytest.mark.filterwarnings("ignore:.*too rare")
 def test_a_small_table_gives_these_values():
     rows = ["007,1,red,a,train", "7,3,Red,b,train", "x y,,blue,a,train", "8,9,blue,b,train"]
     rows += ["9,5,green,a,val", "10,2,,b,test", "11,n/a,red,,"]
@@ -253,6 +254,7 @@ def test_a_mistyped_category_and_a_row_of_totals_get_a_warning():
             read()
 
 
+@pytest.mark.filterwarnings("ignore:.*too rare")
 def test_many_categories_are_stored_sparse(clean):
     write(with_column("zip", lambda at: at // 4))
     data = read("--categorical", "zip", "--ignore", "age", "monthly_fee")

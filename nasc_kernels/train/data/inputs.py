@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 from torch_geometric.transforms import AddRandomWalkPE
 
@@ -52,12 +53,12 @@ def tensor_of(data: Data, key: str) -> Tensor:
             f"the data has no {key}: add it. A graph needs x, edge_index and y, "
             "and either all or none of train_mask, val_mask and test_mask"
         )
-    value = data[key]
+    value = data[key].as_tensor() if isinstance(data[key], EdgeIndex) else data[key]
     if not isinstance(value, Tensor) or value.is_complex():
         raise InputError(f"{key} must be a tensor of real numbers, got {type(value).__name__}")
     if value.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch can do little with these.
         value = value.long()
-    return value.detach() if key == "x" else value.detach().to_dense()
+    return value.detach().cpu() if key == "x" else value.detach().cpu().to_dense()
 
 
 def oriented(data: Data, size: int, settings: Settings) -> tuple[Graph, Tensor | None]:

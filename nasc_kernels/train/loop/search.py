@@ -94,6 +94,7 @@ class Search:
         self.choices = _choices(base, fixed)
         self.merits: dict[Settings, float] = {}  # Of the trials that had all their runs.
         self._tried: set[Settings] = set()
+        self._cut: dict[Settings, float] = {}  # The merits so far of the other trials.
         self._space: dict[str, Any] = {
             name: optuna.distributions.IntDistribution(0, len(values) - 1)
             if _is_ordered(values)
@@ -127,6 +128,19 @@ class Search:
             raise InputError("the loss diverged in every trial: lower --lr, or scale the features")
         return max(self.merits, key=self.merits.__getitem__)
 
+    def finish(self) -> Settings:
+        """Give all their runs to the trials that were cut but lead the best one, and give the best.
+
+        One lucky run of an early trial can have cut them.
+        """
+        while self._cut and max(self._cut.values()) > max(self.merits.values()):
+            del self._cut[settings := max(self._cut, key=self._cut.__getitem__)]
+            count = min(RUNS, settings.runs or RUNS)
+            rule, merit = _best_rule([self._scores(settings, index) for index in range(count)])
+            self.merits[replace(settings, select=rule)] = merit
+            self.report(f"an earlier trial: val {abs(merit):.4g} by {rule} over {count} runs")
+        return max(self.merits, key=self.merits.__getitem__)
+
     def _settings(self, changes: Trial) -> Settings:
         return replace(self.base, **{k: v for k, v in changes.items() if k in self.choices})
 
@@ -155,19 +169,17 @@ class Search:
         count, is_cut = min(RUNS, settings.runs or RUNS), not is_new
         while not runs or not (is_cut or len(runs) == count):
             runs.append(self._scores(settings, len(runs)))
-            means = {rule: statistics.fmean(run[rule] for run in runs) for rule in runs[0]}
-            rule = max(means, key=means.__getitem__)
-            trial.report(means[rule], len(runs))
-            is_cut = (
-                is_cut or means[rule] == -math.inf or (len(runs) < count and trial.should_prune())
-            )
+            rule, merit = _best_rule(runs)
+            trial.report(merit, len(runs))
+            is_cut = is_cut or merit == -math.inf or (len(runs) < count and trial.should_prune())
         if is_cut:
             self._study.tell(trial, state=self._pruned)
         else:
-            self._study.tell(trial, means[rule])
-            self.merits[replace(settings, select=rule)] = means[rule]
+            self._study.tell(trial, merit)
+            self.merits[replace(settings, select=rule)] = merit
         if is_new:
-            score = f"val {abs(means[rule]):.4g} by {rule} over {len(runs)} of {count} runs"
+            self._cut |= {settings: merit} if is_cut else {}
+            score = f"val {abs(merit):.4g} by {rule} over {len(runs)} of {count} runs"
             self.report(f"trial {len(self._tried)}: {score}")
 
     def _scores(self, settings: Settings, index: int) -> Scores:
@@ -231,6 +243,11 @@ class _Curves:
         halves = torch.cat([halves, ~halves], dim=1).float()
         held_out = scores[(merits @ halves).argmax(0)].T * (1 - halves)
         return float(held_out.sum() / (self.sizes @ (1 - halves)).sum())
+
+
+def _best_rule(runs: list[Scores]) -> tuple[str, float]:
+    means = {rule: statistics.fmean(run[rule] for run in runs) for rule in runs[0]}
+    return max(means.items(), key=lambda item: item[1])
 
 
 def _choices(base: Settings, fixed: Collection[str]) -> dict[str, tuple[Any, ...]]:

@@ -49,6 +49,12 @@ class Dialect:
     decimal: str | None = None  # "point" or "comma"
     missing: Sequence[str] | None = None  # The texts that stand for no value, beside empty cells.
 
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, "point", "comma"):
+            raise InputError(f"decimal must be 'point' or 'comma', got {self.decimal!r}")
+        if isinstance(self.missing, str):
+            raise InputError(f"missing must be a list of texts, such as [{self.missing!r}]")
+
     @property
     def marks(self) -> list[str]:
         return [
