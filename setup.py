@@ -24,11 +24,12 @@ BY_HAND = ["-fno-tree-vectorize"]  # It would only vectorise the kernels' addres
 def instruction_sets() -> dict[str, list[str]]:
     """Each namespace that csrc/vector is compiled into, with its flags."""
     machine = os.environ.get("NASC_MACHINE", platform.machine())  # Set it to cross-compile.
+    sets: dict[str, list[str]] = {"baseline": []}
     if machine.lower() in ("x86_64", "amd64"):
-        avx2 = ["-mavx2", "-mfma", "-mf16c"]
-        avx512 = [*avx2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
-        return {"baseline": [], "avx2": avx2, "avx512": avx512}
-    return {"baseline": []}
+        sets["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+        sets["avx512"] = [*sets["avx2"], "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
+    highest = os.environ.get("NASC_BUILD_UP_TO")  # Tests set it, to compile less.
+    return dict(list(sets.items())[: list(sets).index(highest) + 1]) if highest in sets else sets
 
 
 def can_link(compiler: list[str], flags: list[str], folder: Path) -> bool:

@@ -160,13 +160,15 @@ PYBIND11_MODULE(_C, module) {
   if (highest != "baseline" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     // Elsewhere torch's library is tuned for the CPU.
     module.attr("PRODUCT_IS_FASTER") = bool(__builtin_cpu_is("amd"));
+#ifdef NASC_WITH_AVX512
     if (highest != "avx2" && __builtin_cpu_supports("avx512f") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq")) {
       NASC_BIND(avx2, avx512);
-    } else {
-      NASC_BIND(avx2, avx2);
+      return;
     }
+#endif
+    NASC_BIND(avx2, avx2);
     return;
   }
 #endif

@@ -1,8 +1,9 @@
 # A git URL, a wheel and an sdist each install into a clean environment and work from outside the
 # checkout. Without a compiler the install succeeds too, on the slow path. With QUICK=1 the kernels
-# are compiled once, for the git URL, and the wheel is the one that pip made of it.
+# are compiled once, for the git URL and one instruction set, and the wheel is the one that pip made.
 source .ci/lanes/common.sh
 repository="$PWD"
+[ -z "${QUICK:-}" ] || export NASC_BUILD_UP_TO=baseline
 url="git+file://$repository@$(git rev-parse HEAD)"
 
 # One new environment holds the dependencies; each install starts from it without our package.
@@ -17,7 +18,7 @@ works() {
   "$bin/pip" install -q --no-compile --cache-dir "$LANE/cache" "$1"
   "$bin/python" -m nasc_kernels | grep "cpu back end *ready"
   ls "$LANE"/env/lib/*/site-packages/nasc_kernels/{py.typed,backends/triton/tiles.json,train/config/searched.json}
-  "$bin/nasc-bench" --quick --budget 0.01 >/dev/null
+  "$bin/nasc-bench" --dataset 500x8 --against pyg csr --budget 0.01 | grep NASCConv
   tables=(--nodes "$repository/examples/churn/people.csv" --links "$repository/examples/churn/friends.csv")
   "$bin/nasc-train" "${tables[@]}" --label churned --checkpoint model.pt --resume --quiet
   "$bin/nasc-predict" model.pt "${tables[@]}" --out predictions.csv

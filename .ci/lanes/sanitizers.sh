@@ -1,9 +1,14 @@
 # The C++ kernels under AddressSanitizer and UBSan, on each instruction set that the CPU has.
+# With QUICK=1, on the widest only.
 source .ci/lanes/common.sh
+widest="$(python -c 'from nasc_kernels.backends import cpu; print(cpu.INSTRUCTION_SET)')"
+export NASC_BUILD_UP_TO="$widest"
 enter_copy
 CXX=g++ CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" build_in_place
 runtimes="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
-for set in avx512 avx2 baseline; do
+for set in baseline avx2 avx512; do
+  [ -z "${QUICK:-}" ] || [ $set = "$widest" ] || continue
   NASC_INSTRUCTION_SET=$set LD_PRELOAD="$runtimes" ASAN_OPTIONS=detect_leaks=0 \
     python -m pytest -q -n "$JOBS" --capture=sys "${KERNEL_TESTS[@]}"
+  [ $set != "$widest" ] || break
 done

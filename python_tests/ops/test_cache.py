@@ -22,7 +22,8 @@ def builds(monkeypatch):
 
 @pytest.mark.parametrize("how", ["edge_index", "adj_t", "compiled"])
 def test_layers_and_steps_share_one_preparation(builds, how):
-    index = to_torch_csr_tensor(small_graph(), size=12) if how == "adj_t" else small_graph()
+    edges = small_graph(12, 300)  # The tiniest graphs are not sorted for backward.
+    index = to_torch_csr_tensor(edges, size=12) if how == "adj_t" else edges
     layers = [Square("GCNConv"), Square("GCN2Conv")]
     if how == "compiled":
         torch.compiler.reset()

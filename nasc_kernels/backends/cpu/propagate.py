@@ -9,7 +9,7 @@ from nasc_kernels.backends.cpu.extension import launch
 from nasc_kernels.backends.interface import Csr, wide_dtype
 from nasc_kernels.backends.memory import empty
 
-_MAX_SCATTERED = 256  # edges and nodes
+_MAX_SCATTERED = 192  # edges and nodes
 _PANEL = 32  # channels
 _MIN_WIDTH, _MIN_WIDTH_APART = 128, 192  # The second is for a pass that could have been fused.
 _MIN_DEGREE, _MIN_ELEMENTS, _MAX_ROWS = 40, 5 << 18, 1 << 17
