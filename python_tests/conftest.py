@@ -49,6 +49,7 @@ def one_kernel_calls(monkeypatch):
     """Sends every fp32 NASC layer to the CPU's kernel for all its steps, and lists the passes."""
     cpu, seen = importlib.import_module("nasc_kernels.backends.cpu"), []
     monkeypatch.setattr(cpu, "layer_pays", lambda rows, weight: weight.dtype == torch.float32)
+    monkeypatch.setattr(cpu, "scatter_pays", lambda edges, x: False)
     for name in ("layer", "layer_backward"):
         real = getattr(cpu, name)
         monkeypatch.setattr(cpu, name, lambda *a, n=name, f=real: seen.append(n) or f(*a))
