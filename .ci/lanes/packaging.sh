@@ -3,6 +3,7 @@
 # are compiled once, for the git URL and one instruction set, and the wheel is the one that pip made.
 source .ci/lanes/common.sh
 repository="$PWD"
+unset PYTHONDONTWRITEBYTECODE  # Or every command would compile torch's source again.
 [ -z "${QUICK:-}" ] || export NASC_BUILD_UP_TO=baseline
 url="git+file://$repository@$(git rev-parse HEAD)"
 

@@ -108,12 +108,14 @@ runpy.run_module("nasc_kernels", run_name="__main__")
 
 
 def test_the_instruction_set_can_be_lowered_and_a_wrong_name_is_an_error(monkeypatch):
-    def run_with(name):
+    def run_with(name, code):
         monkeypatch.setenv("NASC_INSTRUCTION_SET", name)
-        code = "from nasc_kernels.backends import cpu; print(cpu.INSTRUCTION_SET)"
         return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
-    found = [run_with(name).stdout.strip() for name in INSTRUCTION_SETS]
+    # The extension chooses as it loads. Loading it alone spares each process the import of torch.
+    alone = f"import sys; sys.path += {nk.__path__}; import _C; print(_C.INSTRUCTION_SET)"
+    found = [run_with(name, alone).stdout.strip() for name in INSTRUCTION_SETS]
     best = INSTRUCTION_SETS.index(found[-1])
     assert found == [INSTRUCTION_SETS[min(i, best)] for i in range(3)]
-    assert "NASC_INSTRUCTION_SET is 'avx3'" in run_with("avx3").stderr
+    refused = run_with("avx3", "import nasc_kernels.backends.cpu").stderr
+    assert "NASC_INSTRUCTION_SET is 'avx3'" in refused

@@ -19,7 +19,7 @@ from nasc_kernels.backends import cpu
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.triton import tiles
 from nasc_kernels.bench import cli as bench_cli
-from nasc_kernels.train import cli as train_cli
+from nasc_kernels.train import flags as train_flags
 
 LONG = 600
 
@@ -179,7 +179,7 @@ def test_nasc_bench_accepts_the_planned_commands(monkeypatch, tmp_path, real):
     warm_ups = [words[3:] for stage in plan for words in stage.warm_ups.values()]
     assert warm_ups and all(bench_cli._parse(words).json is None for words in warm_ups)
     trainings = [words for name, *words in commands if name == "nasc_kernels.train"]
-    assert {train_cli._parser().parse_args(words).device for words in trainings} == {"cuda"}
+    assert {train_flags.parser().parse_args(words).device for words in trainings} == {"cuda"}
 
 
 def test_the_sanitizer_is_skipped_only_where_it_is_absent(monkeypatch, tmp_path):

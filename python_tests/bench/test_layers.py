@@ -127,9 +127,9 @@ def test_ratios_are_against_the_fastest_and_the_leanest():
     summary = layer_tables.summary([nasc]).rows[0]
     assert summary[2:] == ["CSR", "3,300", "1,100", "3.00×", "20.0×", "4.00×", "2.20×"]
     assert [line[1:] for line in layer_tables.overhead([nasc, residual]).rows] == [
-        ["unfused", "unfused", "+50.0%", "+50.0%"],
-        ["fused", "fused", "+10.0%", "+0.0%"],
-        ["fused", "unfused", "-50.0%", "-75.0%"],
+        ["NASCConv, unfused", "unfused", "+50.0%", "+50.0%"],
+        ["NASCConv, fused", "fused", "+10.0%", "+0.0%"],
+        ["NASCConv, fused", "unfused", "-50.0%", "-75.0%"],
     ]
 
 
