@@ -161,7 +161,7 @@ def gain(baseline: Report, report: Report) -> str:
     """The mean difference between runs of one split and seed, with Student's 95% interval."""
     before, after = ([run["test"] for run in each["runs"]] for each in (baseline, report))
     low, high = stats.ttest_rel(after, before).confidence_interval()
-    return f"{(low + high) / 2:+.1f} ({low:+.1f} to {high:+.1f})".replace("-", "−")
+    return f"{(low + high) / 2:+z.1f} ({low:+z.1f} to {high:+z.1f})".replace("-", "−")
 
 
 def render(table: Table, root: str, device: str) -> str:
