@@ -37,6 +37,7 @@ class Table:
     columns: dict[str, str]
     is_pair: bool = False  # Whether to add the second column's gain over the first.
     published: dict[str, str] = field(default_factory=dict)  # Figures that the trainer lacks.
+    is_in_paper: bool = True
 
     def commands(self, row: str) -> list[str]:
         return [self.command(row, value) for value in self.columns.values()]
@@ -71,6 +72,7 @@ TABLES = {
         {row: GRAPHS[row] for row in ("Cora, public split", "chameleon_filtered")},
         "--alpha",
         {"one a node": "node", "one a channel": "channel", "0.5": "0.5", "`y + x + h`": "none"},
+        is_in_paper=False,
     ),
     "nasc-depth": Table(
         "--dataset Cora --runs 3 --hidden 64 --dropout 0.5 --input-dropout 0.5 --lr 0.01 "
@@ -169,7 +171,8 @@ def render(table: Table, root: str, device: str) -> str:
     lines, commands = [header, ["---"] * len(header)], []
     for row in table.rows:
         reports = [measure(command, root, device) for command in table.commands(row)]
-        figures = table.published.get(row, "").split() or [each["paper"] for each in reports]
+        known = [each["paper"] if table.is_in_paper else None for each in reports]
+        figures = table.published.get(row, "").split() or known
         lines.append([row, *map(cell, reports, figures)])
         lines[-1] += [gain(*reports)] if table.is_pair else []
         values = " ".join(table.columns.values())
