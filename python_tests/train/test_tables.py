@@ -12,7 +12,12 @@ from nasc_kernels.train import cli, flags
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.problem import prepare
 from nasc_kernels.train.data.tables import reading
-from nasc_kernels.train.data.tables.graph import Roles, load_for_training
+from nasc_kernels.train.data.tables.graph import (
+    Roles,
+    Tables,
+    load_for_prediction,
+    load_for_training,
+)
 
 EXAMPLE = Path(__file__).parents[2] / "examples/churn"
 NODES, LINKS = ((EXAMPLE / name).read_text() for name in ("people.csv", "friends.csv"))
@@ -44,6 +49,25 @@ def with_column(name, value, text=NODES):
 def clean():
     write()
     return read()
+
+
+def test_every_cell_stays_with_its_node_in_a_table_that_is_read_by_several_threads():
+    """DuckDB shares out a table in groups of 122,880 rows."""
+    size = 250_000
+    rows = (f"n{i},{i},{-(i % 7)},{'xy'[i % 2]},{i % 1000}.5" for i in range(size))
+    links = (f"n{i},n{size - 1 - i},{1 + i % 2 * 2}" for i in range(size))
+    write("\n".join(["id,a,b,kind,churned", *rows]), "\n".join(["from,to,weight", *links]))
+    data, node = read(), torch.arange(size)
+    for found, column, value in zip(
+        data.x.T, data.layout.columns, (node, -(node % 7)), strict=False
+    ):
+        assert torch.equal((found.double() * column.spread + column.mean).round().long(), value)
+    assert torch.equal(data.x[:, 3], (node % 2).float())
+    assert torch.equal(data.y.flatten().float(), node % 1000 + 0.5)
+    assert torch.equal(data.edge_index.long(), torch.stack([node, node.flip(0)]))
+    assert torch.equal(data.edge_weight, 0.5 + node % 2)
+    again = load_for_prediction(Tables(Path("n.csv"), Path("l.csv")), data.layout, Settings())
+    assert torch.equal(again.x, data.x) and list(again.ids) == [f"n{i}" for i in range(size)]
 
 
 @pytest.mark.filterwarnings("ignore:.*too rare")

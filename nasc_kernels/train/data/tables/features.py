@@ -127,7 +127,7 @@ def _category(at: int) -> str:
 
 def _warn_of_unknown(table: Table, at: int, codes: np.ndarray) -> None:
     sql = f"SELECT coalesce(NOT list_contains($marks, lower(c{at})), false) FROM {table.view}"
-    (has_value,) = table.arrays(sql, marks=table.dialect.marks)
+    (has_value,) = table.arrays(f"{sql} ORDER BY rowid", marks=table.dialect.marks)
     if (unknown := np.flatnonzero(has_value & (codes < 0))).size:
         others = f", as do those of {unknown.size - 1:,} more rows" * (unknown.size > 1)
         cause = f"is too rare in the training rows to be learnt, so it counts as missing{others}"

@@ -131,7 +131,7 @@ def load_for_prediction(tables: Tables, layout: Layout, settings: Settings) -> D
         given = (new or old for new, old in zip(tables.ends, layout.ends, strict=True))
         ends = name_ends(links, Ends(*given), None)
         data, _ = _edges(links, ends, nodes, layout.decimal, layout.mean_weight)
-        (data.ids,) = nodes.arrays("SELECT id FROM ids")
+        (data.ids,) = nodes.arrays("SELECT id FROM ids ORDER BY node")
         if layout.is_structural:
             data.x = _scaled(_structural(nodes, data, settings), layout.columns)
             return data
@@ -163,7 +163,7 @@ def _edges(
 
 
 def _structural(nodes: Table, data: Data, settings: Settings) -> Tensor:
-    (hashes,) = nodes.arrays("SELECT md5_number_lower(id) FROM ids")
+    (hashes,) = nodes.arrays("SELECT md5_number_lower(id) FROM ids ORDER BY node")
     return structural_features(*oriented(data, len(hashes), settings), hashes)
 
 

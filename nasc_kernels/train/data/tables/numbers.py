@@ -76,12 +76,20 @@ def number_sql(cell: str, mark: str) -> str:
 
 def read_numbers(table: Table, columns: Sequence[int], mark: str) -> Iterator[Numbers]:
     """Each of these columns of a kept table."""
-    step = max(_CELLS_A_QUERY // table.rows(f"SELECT count(*) + 1 FROM {table.view}")[0][0], 1)
+    ((size,),) = table.rows(f"SELECT count(*) FROM {table.view}")
+    step = max(_CELLS_A_QUERY // (size + 1), 1)
     for group in (columns[start : start + step] for start in range(0, len(columns), step)):
-        cells = f"SELECT unnest([{', '.join(f'c{at}' for at in group)}]) AS t FROM {table.view}"
-        sql = f"SELECT {number_sql('t', mark)} FROM ({cells})"
-        arrays = table.arrays(sql, marks=table.dialect.marks)
-        yield from map(Numbers.of, *(array.reshape(-1, len(group)).T for array in arrays))
+        cells = ", ".join(f"c{at}" for at in group)
+        places, *arrays = table.arrays(
+            f"""SELECT place * {size} + node, {number_sql("t", mark)} FROM (
+                SELECT rowid AS node, unnest(range({len(group)})) AS place, unnest([{cells}]) AS t
+                FROM {table.view}
+            )""",
+            marks=table.dialect.marks,
+        )
+        for array in arrays:  # `unnest` does not keep the rows' order.
+            array[places] = array.copy()
+        yield from map(Numbers.of, *(array.reshape(len(group), size) for array in arrays))
 
 
 def stray_fault(table: Table, row: int, column: int, advice: str = "") -> InputError:
