@@ -22,6 +22,7 @@ from nasc_kernels.train.data.tables.graph import Roles, Tables, load_for_trainin
 
 
 def write(tables: Tables, size: int) -> None:
+    duckdb.execute("SET enable_progress_bar = false")
     duckdb.execute("CREATE OR REPLACE MACRO id(n) AS printf('customer-%09d', n)")
     duckdb.sql(
         f"""SELECT id(i), 18 + i % 60 AS age, round(random(), 4) AS a, round(random(), 4) AS b,
