@@ -16,12 +16,14 @@ install: $(READY)
 
 # A CUDA build of torch brings its own Triton; a CPU build needs one for the interpreter.
 # DGL is optional, and pins an old torch that it does not need.
+# pip compiles bytecode on one core, so compileall does it instead, skipping files that it cannot.
 $(READY): pyproject.toml setup.py $(CSRC)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q '$(TORCH)'
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-compile '$(TORCH)'
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
 	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install -q triton; fi
 	-$(BIN)/pip install -q --no-deps dgl==1.1.3
+	$(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 	touch $@
 
 test: $(READY)
