@@ -205,10 +205,7 @@ class ByTarget : public Tile<H> {
       }
       four_exps<H>(p + k);
     });
-    for (int i = 0; a_.grad_weights.data && i < count_; ++i) {
-      dp[i] += Base::spread(this->by_id(a_.grad_weights, this->first_ + i));
-    }
-    for (int i = count_; i < N; ++i) p[i] = dp[i] = V{};
+    this->complete(a_.grad_weights, p, dp);
     in_fours<N>([&](auto from) NASC_LAMBDA {
       constexpr int k = decltype(from)::value;
       const float *const at[] = {at_[k], at_[k + 1], at_[k + 2], at_[k + 3]}, *minus = minus_own_;
@@ -296,10 +293,7 @@ class BySource : public Tile<H> {
       }
       four_exps<H>(p + k);
     });
-    for (int i = 0; a_.grad_weights.data && i < count_; ++i) {
-      dp[i] += Base::spread(this->by_id(a_.grad_weights, this->first_ + i));
-    }
-    for (int i = count_; i < N; ++i) p[i] = dp[i] = V{};
+    this->complete(a_.grad_weights, p, dp);
     in_fours<N>([&](auto from) NASC_LAMBDA {
       constexpr int k = decltype(from)::value;
       const float *const at[] = {at_[k], at_[k + 1], at_[k + 2], at_[k + 3]}, *minus = minus_own_;

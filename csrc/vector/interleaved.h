@@ -175,6 +175,15 @@ class Tile {
     return floats(array) + csr_.ids[entry] * H;
   }
 
+  // For both backward passes: adds the returned weights' gradient, and clears the spare edges.
+  template <int N>
+  NASC_INLINE void complete(const Array& grad_weights, V (&p)[N], V (&dp)[N]) const {
+    for (int i = 0; grad_weights.data && i < count_; ++i) {
+      dp[i] += spread(by_id(grad_weights, first_ + i));
+    }
+    for (int i = count_; i < N; ++i) p[i] = dp[i] = V{};
+  }
+
   static NASC_INLINE V spread(const float* heads) {
 #if defined(__AVX512F__)
     if constexpr (H == 4) return _mm512_broadcast_f32x4(_mm_loadu_ps(heads));

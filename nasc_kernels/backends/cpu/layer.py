@@ -16,13 +16,8 @@ from nasc_kernels.backends.memory import empty
 _WIDTHS = range(32, 513, 8)
 _MIN_ROWS_A_CHANNEL = 4  # Below this, copying the weights costs more than the kernel saves.
 _MAX_PARTS = 128
-_TOTALS = (
-    "weight",
-    "root_weight",
-    "channel_gate",
-    "bias",
-    "gate",
-)  # In the order of `LayerTotals`.
+# In the order of `LayerTotals`.
+_TOTALS = ("weight", "root_weight", "channel_gate", "bias", "gate")
 
 
 def layer_pays(rows: int, weight: Tensor) -> bool:
