@@ -33,6 +33,15 @@ def test_pickled_models_and_their_state_dicts():
                 assert_accurate(write.results(each, X, EDGES), EXPECTED[name])
 
 
+def test_pickles_of_fused_layers_without_a_twin():
+    stored = torch.load(V1.with_name("v2") / "layers.pt", weights_only=False)
+    assert len(stored["layers"]) == 4
+    for name, layer in stored["layers"].items():
+        with running("cpu"):
+            assert_accurate(write.results(layer, *stored["inputs"]), stored["results"][name])
+        assert_accurate(write.results(nk.unfuse(layer), *stored["inputs"]), stored["results"][name])
+
+
 def test_an_exported_program_on_another_graph():
     program = torch.export.load(V1 / "layers.pt2")
     called = {node.target.name() for node in program.graph.nodes if hasattr(node.target, "name")}
