@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
-import torch_geometric.nn as pyg
 from torch.nn import Module
 from torch.nn.utils import parametrize
+from torch_geometric.nn import MessagePassing
 
 from nasc_kernels import nn
 from nasc_kernels.messages.plans import is_pygs, plan_for
@@ -19,12 +19,10 @@ from nasc_kernels.runtime.compat import retype
 Model = TypeVar("Model", bound=Module)
 Choice = Module | type[Module] | str
 
+# A twin's base is PyG's class, whatever PyG's names have since been patched to.
 FUSED_TWIN: dict[type, type] = {
-    pyg.GATConv: nn.GATConv,
-    pyg.GATv2Conv: nn.GATv2Conv,
-    pyg.GCN2Conv: nn.GCN2Conv,
-    pyg.GCNConv: nn.GCNConv,
-    pyg.SAGEConv: nn.SAGEConv,
+    twin.__bases__[0]: twin
+    for twin in (nn.GATConv, nn.GATv2Conv, nn.GCN2Conv, nn.GCNConv, nn.SAGEConv)
 }
 STOCK_TWIN = {fused: stock for stock, fused in FUSED_TWIN.items()}
 _OWN_LAYERS = (*STOCK_TWIN, nn.NASCConv, nn.FDGATIIConv, nn.WithNASC)
@@ -78,10 +76,10 @@ def is_fused(layer: Module) -> bool:
     return isinstance(layer, _OWN_LAYERS) or any(map(stock_class, type(layer).__mro__))
 
 
-def _layers(model: Module) -> list[tuple[str, pyg.MessagePassing]]:
+def _layers(model: Module) -> list[tuple[str, MessagePassing]]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    return [each for each in model.named_modules() if isinstance(each[1], pyg.MessagePassing)]
+    return [each for each in model.named_modules() if isinstance(each[1], MessagePassing)]
 
 
 def _excluded(model: Module, exclude: Choice | Iterable[Choice]) -> set[Module]:
@@ -103,7 +101,7 @@ def _excluded(model: Module, exclude: Choice | Iterable[Choice]) -> set[Module]:
     return {inner for module in chosen for inner in module.modules()}
 
 
-def _may_gain(layer: pyg.MessagePassing) -> bool:
+def _may_gain(layer: MessagePassing) -> bool:
     if (base := stock_class(type(layer))) is None:
         return True
     plan = plan_for(base)

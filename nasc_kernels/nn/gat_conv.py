@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch_geometric.nn as pyg
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.conv.gat_conv import GATConv as Stock
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from nasc_kernels.graph.pattern import (
@@ -30,7 +31,7 @@ from nasc_kernels.runtime.registration import takes_registered_op
 _PRODUCT_FROM_VALUES, _PRODUCT_TO_HEADS = 1 << 17, 16
 
 
-class GATConv(pyg.GATConv):
+class GATConv(Stock):
     """`Σ_j softmax_j(LeakyReLU(a_src · W x_j + a_dst · W x_i + a_e · W_e e)) W x_j`.
 
     It has the arguments and `state_dict` of PyG's `GATConv`.
@@ -38,8 +39,8 @@ class GATConv(pyg.GATConv):
 
     # edge_updater_type: (alpha: OptPairTensor, edge_attr: OptTensor)
     # propagate_type: (x: OptPairTensor, alpha: Tensor)
-    propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
-    _stock_forward = stock_forward(pyg.GATConv)
+    propagate = MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+    _stock_forward = stock_forward(Stock)
 
     def forward(
         self,
@@ -64,11 +65,9 @@ class GATConv(pyg.GATConv):
         returns: bool | None,
     ) -> Attended:
         reason = attention_reason(self, x, edge_index, edge_attr, returns, size)
-        if (
-            stock := falls_back(self, pyg.GATConv, x, edge_index, reason, feeds_tap=True)
-        ) is not None:
+        if (stock := falls_back(self, Stock, x, edge_index, reason, feeds_tap=True)) is not None:
             edge_index, size = sized_for_pyg(self, x, edge_index, size)
-            return pyg.GATConv.forward(stock, x, edge_index, edge_attr, size, returns)
+            return Stock.forward(stock, x, edge_index, edge_attr, size, returns)
         sources, targets = sides(x)
         heads = (self.heads, self.out_channels)
         res = None if self.res is None or targets is None else project(self.res, targets)

@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-import torch_geometric.nn as pyg
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.conv.gatv2_conv import GATv2Conv as Stock
 from torch_geometric.typing import Adj, OptTensor, PairTensor
 
 from nasc_kernels.graph.pattern import Edges
@@ -21,7 +22,7 @@ from nasc_kernels.nn.routing import (
 )
 
 
-class GATv2Conv(pyg.GATv2Conv):
+class GATv2Conv(Stock):
     """`Σ_j softmax_j(a · LeakyReLU(W_l x_j + W_r x_i + W_e e)) W_l x_j`, as PyG's `GATv2Conv`.
 
     It has the same arguments and `state_dict`, and stores nothing of size edges × channels.
@@ -29,8 +30,8 @@ class GATv2Conv(pyg.GATv2Conv):
 
     # edge_updater_type: (x: PairTensor, edge_attr: OptTensor)
     # propagate_type: (x: PairTensor, alpha: Tensor)
-    propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
-    _stock_forward = stock_forward(pyg.GATv2Conv)
+    propagate = MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+    _stock_forward = stock_forward(Stock)
 
     def forward(
         self,
@@ -49,11 +50,9 @@ class GATv2Conv(pyg.GATv2Conv):
         self, x: NodeFeatures, edge_index: Edges, edge_attr: Tensor | None, returns: bool | None
     ) -> Attended:
         reason = attention_reason(self, x, edge_index, edge_attr, returns)
-        if (
-            stock := falls_back(self, pyg.GATv2Conv, x, edge_index, reason, feeds_tap=True)
-        ) is not None:
+        if (stock := falls_back(self, Stock, x, edge_index, reason, feeds_tap=True)) is not None:
             edge_index, _ = sized_for_pyg(self, x, edge_index)
-            return pyg.GATv2Conv.forward(stock, x, edge_index, edge_attr, returns)
+            return Stock.forward(stock, x, edge_index, edge_attr, returns)
         sources, targets = sides(x)
         if targets is None:
             raise ValueError("x[1] is None, but GATv2Conv's score needs the targets' features")

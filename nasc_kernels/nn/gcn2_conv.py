@@ -1,8 +1,9 @@
 """PyG's GCN2Conv, with the initial residual in the propagation kernel."""
 
 import torch
-import torch_geometric.nn as pyg
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.conv.gcn2_conv import GCN2Conv as Stock
 from torch_geometric.typing import Adj, OptTensor
 
 from nasc_kernels.backends.interface import wide_dtype
@@ -14,12 +15,12 @@ from nasc_kernels.ops.spmm import propagate
 from nasc_kernels.runtime import checks
 
 
-class GCN2Conv(pyg.GCN2Conv):
+class GCN2Conv(Stock):
     """`((1 − α) Â x + α x₀) ((1 − β) I + β W)`, as `torch_geometric.nn.GCN2Conv`."""
 
     # propagate_type: (x: Tensor, edge_weight: OptTensor)
-    propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
-    _stock_forward = stock_forward(pyg.GCN2Conv)
+    propagate = MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+    _stock_forward = stock_forward(Stock)
 
     def forward(
         self, x: Tensor, x_0: Tensor, edge_index: Adj, edge_weight: OptTensor = None
@@ -32,10 +33,8 @@ class GCN2Conv(pyg.GCN2Conv):
         self, x: Tensor, x_0: Tensor, edge_index: Edges, edge_weight: Tensor | None
     ) -> Tensor:
         reason = self._own_reason(x, x_0) or gcn_reason(self, edge_index, edge_weight)
-        if (stock := falls_back(self, pyg.GCN2Conv, x, edge_index, reason)) is not None:
-            return pyg.GCN2Conv.forward(
-                stock, x, x_0, gcn_edges_for_pyg(self, x, edge_index), edge_weight
-            )
+        if (stock := falls_back(self, Stock, x, edge_index, reason)) is not None:
+            return Stock.forward(stock, x, x_0, gcn_edges_for_pyg(self, x, edge_index), edge_weight)
         x, x_0 = densified(x), densified(x_0)
         matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, improved=False)
         rows, alpha = matrix.pattern.num_targets, float(self.alpha)

@@ -1,8 +1,9 @@
 """PyG's GCNConv on the propagation kernel."""
 
 import torch
-import torch_geometric.nn as pyg
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.conv.gcn_conv import GCNConv as Stock
 from torch_geometric.typing import Adj, OptTensor
 
 from nasc_kernels.graph.pattern import Edges
@@ -12,12 +13,12 @@ from nasc_kernels.nn.routing import falls_back, stock_forward
 from nasc_kernels.ops.spmm import propagate
 
 
-class GCNConv(pyg.GCNConv):
+class GCNConv(Stock):
     """`Â x Wᵀ + b`, with the arguments and `state_dict` of `torch_geometric.nn.GCNConv`."""
 
     # propagate_type: (x: Tensor, edge_weight: OptTensor)
-    propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
-    _stock_forward = stock_forward(pyg.GCNConv)
+    propagate = MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+    _stock_forward = stock_forward(Stock)
 
     def forward(self, x: Tensor, edge_index: Adj, edge_weight: OptTensor = None) -> Tensor:
         if not torch.jit.is_scripting():
@@ -27,11 +28,9 @@ class GCNConv(pyg.GCNConv):
     def _routed(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None) -> Tensor:
         reason = gcn_reason(self, edge_index, edge_weight)
         is_pair = not isinstance(x, Tensor)
-        stock = self if is_pair else falls_back(self, pyg.GCNConv, x, edge_index, reason)
+        stock = self if is_pair else falls_back(self, Stock, x, edge_index, reason)
         if stock is not None:
-            return pyg.GCNConv.forward(
-                stock, x, gcn_edges_for_pyg(self, x, edge_index), edge_weight
-            )
+            return Stock.forward(stock, x, gcn_edges_for_pyg(self, x, edge_index), edge_weight)
         matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, self.improved)
         x = project(self.lin, x)
         dtype, bias = torch.promote_types(dtype, x.dtype), self.bias

@@ -1,8 +1,9 @@
 """PyG's SAGEConv on the propagation kernel."""
 
 import torch
-import torch_geometric.nn as pyg
 from torch import Tensor
+from torch_geometric.nn import Linear, MessagePassing
+from torch_geometric.nn.conv.sage_conv import SAGEConv as Stock
 from torch_geometric.typing import Adj, OptPairTensor, Size, SparseTensor
 
 from nasc_kernels.graph.matrix import make_matrix
@@ -37,12 +38,12 @@ from nasc_kernels.runtime.compat import is_traced
 from nasc_kernels.runtime.replay import as_in_forward
 
 
-class SAGEConv(pyg.SAGEConv):
+class SAGEConv(Stock):
     """`W₁ mean_j x_j + W₂ x_i`, with the arguments and `state_dict` of PyG's `SAGEConv`."""
 
     # propagate_type: (x: OptPairTensor)
-    propagate = pyg.MessagePassing.propagate  # Or PyG would ignore explainers' masks.
-    _stock_forward = stock_forward(pyg.SAGEConv)
+    propagate = MessagePassing.propagate  # Or PyG would ignore explainers' masks.
+    _stock_forward = stock_forward(Stock)
 
     def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
         if not torch.jit.is_scripting():
@@ -52,8 +53,8 @@ class SAGEConv(pyg.SAGEConv):
     def _routed(self, x: NodeFeatures, edge_index: Edges, size: Sizes) -> Tensor:
         reason = reversed_bipartite(self, x, edge_index, size)
         reason = reason or unfused_adjacency(self, edge_index)
-        if (stock := falls_back(self, pyg.SAGEConv, x, edge_index, reason)) is not None:
-            return pyg.SAGEConv.forward(stock, x, *sized_for_pyg(self, x, edge_index, size))
+        if (stock := falls_back(self, Stock, x, edge_index, reason)) is not None:
+            return Stock.forward(stock, x, *sized_for_pyg(self, x, edge_index, size))
         x_src, x_dst = sides(x)
         if self.project and hasattr(self, "lin"):
             x_src = self.lin(x_src).relu()
@@ -77,7 +78,7 @@ class SAGEConv(pyg.SAGEConv):
 
 
 def _is_one_op(
-    x_src: Tensor, x_dst: Tensor, pattern: Pattern, lin_l: pyg.Linear, lin_r: pyg.Linear
+    x_src: Tensor, x_dst: Tensor, pattern: Pattern, lin_l: Linear, lin_r: Linear
 ) -> bool:
     """Whether this call is a NASC layer without activation or skip, which sums in place."""
     if x_dst.layout != torch.strided or not products_are_plain(x_src, lin_l, lin_r):
