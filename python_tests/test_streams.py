@@ -24,7 +24,7 @@ def log(monkeypatch):
 
     class Stream:
         def __init__(self, device=None, name="side"):
-            self.name = name
+            self.name, self.device = name, device
 
         def wait_stream(self, other):
             entries.append(f"{self.name} waits for {other.name}")
@@ -47,6 +47,8 @@ def log(monkeypatch):
     main, empty = Stream(name="main"), torch.empty
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
     monkeypatch.setattr(torch.cuda, "stream", use)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(active, "device", device))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(active, "device", 0))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: getattr(active, "stream", main))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", bool)
     monkeypatch.setattr(
@@ -90,6 +92,12 @@ def test_batches_are_made_ahead_in_order_and_handed_over(log):
         "used on main",
     ]
     assert list(batches) == [(job, job) for job in range(1, 6)] and log.count("pinned on side") == 6
+
+
+def test_the_loaders_thread_works_on_its_ranks_gpu(log):
+    second = torch.device("cuda", 1)
+    batches = prefetch.load_ahead(lambda job, carry: torch.cuda.current_device(), [0, 1], second)
+    assert list(batches) == [(0, second), (1, second)]
 
 
 def test_a_loaders_error_reaches_the_trainer_and_ends_its_thread(log):

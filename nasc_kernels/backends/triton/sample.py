@@ -45,7 +45,8 @@ def _degrees_kernel(
     live = at < num_targets
     node = tl.load(nodes_ptr + at, live, 0)
     fits = live & (node >= 0) & (node < num_nodes)
-    before = tl.atomic_xchg(local_ptr + node, at.to(tl.int32), mask=fits, sem="relaxed")
+    # A node's place is never above its claim. An exchange would not compile for AMD's cards.
+    before = tl.atomic_min(local_ptr + node, at.to(tl.int32), mask=fits, sem="relaxed")
     is_bad = live & (~fits | ((before != _UNSEEN) & (is_first != 0)))
     count = tl.load(graph_rowptr_ptr + node + 1, fits, 0) - tl.load(
         graph_rowptr_ptr + node, fits, 0

@@ -17,6 +17,7 @@ from nasc_kernels.backends.triton.launch import launch_runs
 # Each row of the edges has these totals: lowest, highest, descents, longest, cuts. Then the loops.
 _A_SIDE = tl.constexpr(5)
 _TOTALS = tl.constexpr(11)
+_FREE_SLOTS = 2**14  # Beyond this many for each row, the counters take at most 4 bytes an edge.
 
 
 @triton.jit
@@ -71,7 +72,8 @@ def survey(edge_index: Tensor, sizes: tuple[int, int] | None) -> Survey:
     edges = edge_index.new_empty(edge_index.shape, dtype=torch.int32)
     if num_edges == 0:
         return Survey(edges, (0, 0), (-1, -1), 0, (True, True), (0, 0))
-    slots = max(min(4 * num_edges, max(sizes or [4 * num_edges])), 1)
+    affordable = min(4 * num_edges, max(num_edges // 4, _FREE_SLOTS))
+    slots = affordable if sizes is None else max(min(affordable, max(sizes)), 1)
     totals = edge_index.new_zeros(_TOTALS.value + 2 * slots, dtype=torch.int64)
     args = (edges, totals, num_edges, *edge_index.stride(), slots, limit)
     launch_runs(_survey_kernel, num_edges, edge_index, *args)

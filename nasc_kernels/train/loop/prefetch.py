@@ -70,7 +70,8 @@ def load_ahead(
         hand_over()
         return job, batch
 
-    pool = ThreadPoolExecutor(1, "nasc-loader")
+    # A new thread starts on GPU 0, and would open a context there to pin memory.
+    pool = ThreadPoolExecutor(1, "nasc-loader", torch.cuda.set_device, (side.device,))
     pending: deque[Future[tuple[Job, Batch, Callable[[], None]]]] = deque()
     try:
         for job in jobs:

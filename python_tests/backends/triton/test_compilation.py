@@ -54,3 +54,9 @@ def test_other_options_and_widths(compile_offline, target):
     for kernels in compile_offline(suites, [target])["kernels"].values():
         assert kernels and all(kernel["registers"] > 0 for kernel in kernels)
         assert [kernel for kernel in kernels if kernel["spilled"]] == []
+
+
+def test_no_kernel_exchanges_atomically(pytestconfig):
+    """Triton 3.6 cannot compile that for gfx942 or gfx950, though later versions can."""
+    sources = list((pytestconfig.rootpath / "nasc_kernels/backends/triton").glob("*.py"))
+    assert sources and [path.name for path in sources if "atomic_xchg" in path.read_text()] == []

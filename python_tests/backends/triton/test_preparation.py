@@ -1,5 +1,7 @@
 """The survey, the patterns and their values, against the reference."""
 
+import importlib
+
 import pytest
 import torch
 from hypothesis import strategies as st
@@ -68,3 +70,22 @@ def test_patterns_values_and_schedules():
         assert {row for _, _, row, _ in items} == set(range(csr.num_rows))
 
     explore("triton", check, 240)
+
+
+@pytest.mark.parametrize("sizes", [None, (2**31 - 1, 2**31 - 1)])
+def test_the_surveys_counters_take_four_bytes_an_edge_however_many_nodes(sizes, monkeypatch):
+    module, taken = importlib.import_module("nasc_kernels.backends.triton.survey"), []
+    monkeypatch.setattr(module, "launch_runs", lambda *args: taken.extend(args[3:5]))
+    kernels.survey(torch.zeros(2, 1, dtype=torch.long, device=DEVICE).expand(2, 10**6), sizes)
+    assert 8 <= sum(tensor.nbytes for tensor in taken) / 10**6 < 12.1
+
+
+def test_nodes_that_share_a_counter_still_bound_the_longest_row(monkeypatch):
+    module = importlib.import_module("nasc_kernels.backends.triton.survey")
+    monkeypatch.setattr(module, "_FREE_SLOTS", 1)
+    edges = torch.randint(1000, (2, 200), device=DEVICE)
+    edges[1, :50] = 777
+    found = kernels.survey(edges, None)
+    for side, degrees in enumerate(ends.bincount() for ends in edges):
+        assert degrees.max() <= found.longest[side] < degrees.max() + 20
+        assert found.cuts.by_side[side] >= (degrees // 6).sum()
