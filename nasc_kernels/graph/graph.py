@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 
-from nasc_kernels import backends
 from nasc_kernels.backends.interface import MAX_EDGES, MAX_NODES, Csr, Survey
 from nasc_kernels.graph.store import Store
 from nasc_kernels.graph.streams import follow_last_use
 from nasc_kernels.runtime.compat import has_memory, outside_modes
+from nasc_kernels.runtime.replay import backend_for
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -44,7 +44,7 @@ class Graph:
         sizes = None if num_nodes is None else as_sizes("num_nodes", num_nodes)
         with outside_modes():  # A graph made in inference may be used in training.
             # This waits for the device, so the copy is then ready for any stream.
-            survey = backends.for_indices(edge_index).survey(edge_index, sizes)
+            survey = backend_for(edge_index).survey(edge_index, sizes)
         lowest, highest = survey.lowest, survey.highest
         if sizes is None:
             sizes = (min(max(highest) + 1, MAX_NODES),) * 2

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nasc_kernels import backends
 from nasc_kernels.backends.interface import Csr, Form
 from nasc_kernels.runtime.compat import outside_modes, version_of
+from nasc_kernels.runtime.replay import backend_for
 
 MAX_WEIGHTS = 4  # Vectors a graph, so that layers with different weights do not evict each other.
 
@@ -44,7 +44,7 @@ class Snapshot:
                 return self._version == version_of(tensor)
         if tensor.shape != self.copy.shape:
             return False
-        return backends.for_indices(tensor).same_contents(tensor, self.copy)
+        return backend_for(tensor).same_contents(tensor, self.copy)
 
 
 def view_of(tensor: Tensor) -> Hashable:

@@ -24,14 +24,9 @@ _DENSE = (Tensor, EdgeIndex)
 
 def no_kernels_reason(x: Tensor) -> str | None:
     """The reference back end is slower than PyG, so only `use_backend` leads to it."""
-    if torch.compiler.is_compiling():
-        has_kernels = x.is_cpu or (x.is_cuda and x.dtype != torch.float64)
-    else:
-        name = backends.chosen()
-        has_kernels = (
-            name != backends.AUTO or backends.select(name, x.device.type, x.dtype).HAS_KERNELS
-        )
-    return None if has_kernels else f"there are no kernels for {x.dtype} on {x.device.type}"
+    if x.is_meta and backends.chosen() == backends.AUTO:
+        return f"there are no kernels for {x.dtype} on meta"
+    return backends.missing_kernels(x)
 
 
 def too_small_reason(edge_index: Any, x: Any, node_dim: int) -> str | None:

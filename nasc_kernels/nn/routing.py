@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
 
+from nasc_kernels import backends
 from nasc_kernels.graph import Graph
 from nasc_kernels.graph.pattern import (
     Edges,
@@ -65,7 +66,7 @@ def falls_back(
     """
     reason = (
         portable_reason()
-        or as_in_forward("reason", conv, layer_reason(conv, base))
+        or as_in_forward("reason", conv, _kernels_reason(x) or layer_reason(conv, base))
         or _input_reason(conv, x, edge_index)
         or own_reason
         or (None if feeds_tap or tap_of(conv) is None else "tapped for its aggregate")
@@ -181,6 +182,11 @@ def layer_reason(conv: MessagePassing, base: type) -> str | None:
         if not is_pygs(getattr(conv if driver in own else cls, driver), driver):
             return f"{driver} is overridden"
     return None
+
+
+def _kernels_reason(x: NodeFeatures) -> str | None:
+    first = x[0] if isinstance(x, (tuple, list)) and x else x
+    return backends.missing_kernels(first) if isinstance(first, Tensor) else None
 
 
 def _input_reason(conv: MessagePassing, x: NodeFeatures, edge_index: Edges) -> str | None:

@@ -22,6 +22,7 @@ from nasc_kernels.runtime.compat import (
 )
 from nasc_kernels.runtime.fields import Args, Fields
 from nasc_kernels.runtime.records import record_fallback, record_fused
+from nasc_kernels.runtime.replay import as_in_forward
 
 Tensors = Sequence[Tensor | None]
 Grads = dict[str, Tensor | None]
@@ -202,9 +203,13 @@ class Op(Generic[Args]):
         return None, *self.differentiate(ctx, grads, first_order, _kept_stand_in).values()
 
     def _backend_for(self, values: Values) -> Backend:
-        x = values[0]
-        device_type = "cpu" if x.is_cpu else x.device.type
-        return backends.select(values[self._backend_slot], device_type, x.dtype)
+        return backends.for_features(values[0], values[self._backend_slot])
+
+    def as_in_forward(self, args: Args) -> Args:
+        """The arguments, in a checkpoint's recomputation with the back end of its forward pass."""
+        values = self.fields.flatten(args)
+        values[self._backend_slot] = as_in_forward("backend", self, values[self._backend_slot])
+        return self.fields.nest(values)
 
     def densely(self, values: Values, unread: Collection[str] = ()) -> Args:
         """The arguments, nested, with every tensor that a kernel reads made contiguous."""

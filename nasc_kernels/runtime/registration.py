@@ -100,6 +100,8 @@ def register(op: Op[Args]) -> Callable[[Args], Tensors]:
     def call(args: Args) -> Tensors:
         if in_transform():
             return op.fall_back(args, "under a torch.func transform or forward-mode AD")
+        if not torch.compiler.is_compiling() and may_be_checkpointed():
+            args = op.as_in_forward(args)
         first = args[0]
         if not takes_registered_op(first if isinstance(first, Tensor) else first[0]):
             return op.apply(args)

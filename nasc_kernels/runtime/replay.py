@@ -11,7 +11,10 @@ from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
+from nasc_kernels import backends
+from nasc_kernels.backends.interface import Backend
 from nasc_kernels.runtime.compat import enclosing_checkpoints, may_be_checkpointed
 
 Answer = TypeVar("Answer")
@@ -46,3 +49,10 @@ def as_in_forward(question: str, asker: object, answer: Answer) -> Answer:
     for tape in recording:
         tape.answers[key].append(answer)
     return answer
+
+
+def backend_for(indices: Tensor) -> Backend:
+    """`backends.for_indices`. A recomputation may run outside its forward pass's `use_backend`."""
+    if may_be_checkpointed():
+        return backends.for_indices(indices, as_in_forward("backend", None, backends.chosen()))
+    return backends.for_indices(indices)

@@ -1,11 +1,14 @@
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import nasc_kernels as nk
+from nasc_kernels import backends
 from python_tests.support import needs_triton, small_graph
 
 INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
@@ -34,6 +37,38 @@ def test_use_backend_nests_and_belongs_to_its_thread():
         thread.join()
     assert (fused(), elsewhere) == (1, [1])
     assert (outer.fused, outer.fallbacks) == (1, ["spmm: on the reference back end"])
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("where", ["another thread", "after the block"])
+def test_a_recomputation_uses_the_back_ends_of_its_forward(where, is_reentrant, monkeypatch):
+    used, conv = [], nk.nn.SAGEConv(3, 3)
+    x, index = torch.randn(12, 3, requires_grad=True), small_graph()
+
+    def spy(name, kernel):
+        real = getattr(backends.load(name), kernel)
+        monkeypatch.setattr(backends.load(name), kernel, lambda *a: used.append(name) or real(*a))
+
+    for name in ("cpu", "reference"):
+        for kernel in ("survey", "same_contents", "propagate"):
+            spy(name, kernel)
+
+    def region(x):
+        x = conv(x, index.clone())
+        with nk.use_backend("cpu"):
+            x = nk.ops.spmm(x, index)
+        return nk.ops.spmm(x, index).sin()
+
+    with nk.use_backend("reference"):
+        loss = checkpoint(region, x, use_reentrant=is_reentrant).sum()
+        forward = used.copy()
+        if where == "another thread":  # As autograd's own, in which a GPU's backward runs.
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(loss.backward).result()
+    if where == "after the block":
+        loss.backward()
+    assert forward == ["reference"] * 2 + ["cpu"] * 2 + ["reference"] * 2
+    assert used[6:12] == forward
 
 
 def test_an_unknown_back_end():

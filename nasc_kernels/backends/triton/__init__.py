@@ -21,6 +21,7 @@ from nasc_kernels.backends.triton.gate import gate_backward
 from nasc_kernels.backends.triton.messages import messages
 from nasc_kernels.backends.triton.messages_backward import messages_backward
 from nasc_kernels.backends.triton.propagate import propagate, propagate_mix
+from nasc_kernels.backends.triton.readiness import fault_of
 from nasc_kernels.backends.triton.sample import sample
 from nasc_kernels.backends.triton.survey import survey
 
@@ -28,7 +29,12 @@ HAS_KERNELS = True
 
 
 def status() -> str:
-    return "ready" if torch.cuda.is_available() else "installed, but there is no GPU"
+    if not torch.cuda.is_available():
+        return "installed, but there is no GPU"
+    faults = [fault_of(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+    if len(set(faults)) == 1:
+        return faults[0] or "ready"
+    return "; ".join(f"cuda:{i}: {fault or 'ready'}" for i, fault in enumerate(faults))
 
 
 __all__ = [

@@ -24,7 +24,7 @@ from triton.runtime.jit import JITFunction
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.interface import Neighbours, Schedule, Sorting, Weighting
-from nasc_kernels.backends.triton import padding, tiles
+from nasc_kernels.backends.triton import padding, readiness, tiles
 from python_tests.backends.triton import cases
 
 TARGETS = {
@@ -80,6 +80,7 @@ def preparation(graph):
         sorting = Sorting(side, 0, 3, 3, True, 3, True)
         yield cases.Call(lambda backend, sorting: backend.build(sorting, weighting), (sorting,))
     yield cases.Call(lambda backend: padding.padded(torch.ones(3, 7), tile), ())
+    yield cases.Call(lambda backend: readiness.launch_trial(), ())
     yield cases.Call(_sample, (whole,))
     yield cases.Call(_sample, (whole._replace(with_entries=True),))
 
