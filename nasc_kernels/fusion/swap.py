@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from typing import TypeVar
+from types import MethodType
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
@@ -14,7 +15,7 @@ from torch_geometric.nn import MessagePassing
 from nasc_kernels import nn
 from nasc_kernels.messages.plans import is_pygs, plan_for
 from nasc_kernels.messages.subclass import fused_class, stock_class
-from nasc_kernels.runtime.compat import retype
+from nasc_kernels.runtime.compat import DRIVER_NAMES, retype
 
 Model = TypeVar("Model", bound=Module)
 Choice = Module | type[Module] | str
@@ -47,8 +48,13 @@ def fuse(model: Model, exclude: Choice | Iterable[Choice] = ()) -> Model:
         if parametrize.is_parametrized(layer):
             _warn_parametrized(name, layer)
         else:
-            cls: type = type(layer)
-            retype(layer, FUSED_TWIN.get(cls) or fused_class(cls))
+            _change_class(layer, _class_for(layer))
+            if _is_wrapped(layer, "propagate"):
+                warnings.warn(
+                    f"the layer {name or type(layer).__name__!r} stays on PyG's path, because its "
+                    "propagate is replaced on the instance; fuse it before replacing that",
+                    stacklevel=2,
+                )
     if not any(is_fused(layer) and _may_gain(layer) for _, layer in layers):
         cause = (
             "its message-passing layers are excluded, parametrized, or gather in their own way"
@@ -66,7 +72,7 @@ def unfuse(model: Model) -> Model:
         if (stock := STOCK_TWIN.get(cls) or stock_class(cls)) is None:
             continue
         if cls is type(layer):
-            retype(layer, stock)
+            _change_class(layer, stock)
         else:
             _warn_parametrized(name, layer)
     return model
@@ -74,6 +80,29 @@ def unfuse(model: Model) -> Model:
 
 def is_fused(layer: Module) -> bool:
     return isinstance(layer, _OWN_LAYERS) or any(map(stock_class, type(layer).__mro__))
+
+
+def _class_for(layer: MessagePassing) -> type:
+    """A wrapper may hold on to PyG's `forward`, from which only `propagate` leads to a kernel."""
+    cls: type = type(layer)
+    twin = None if _is_wrapped(layer, "forward") else FUSED_TWIN.get(cls)
+    return twin or fused_class(cls)
+
+
+def _is_wrapped(layer: Module, name: str) -> bool:
+    """Whether the instance has its own `name`, other than its class's method put back there."""
+    cls = type(layer)
+    versions = [getattr(cls, each, None) for each in (name, *DRIVER_NAMES)]
+    return name in vars(layer) and getattr(vars(layer)[name], "__func__", cls) not in versions
+
+
+def _change_class(layer: MessagePassing, cls: Any) -> None:
+    """Hooks such as accelerate's store the bound `forward` on the layer. That follows the class."""
+    before = MethodType(type(layer).forward, layer)
+    retype(layer, cls)
+    stored = vars(layer)
+    for key in [k for k, value in stored.items() if type(value) is MethodType and value == before]:
+        stored[key] = MethodType(cls.forward, layer)
 
 
 def _layers(model: Module) -> list[tuple[str, MessagePassing]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 from collections.abc import Callable
 from types import FunctionType
@@ -36,13 +37,32 @@ def fused_class(base: Any) -> Any:
         compat.generate_code_as(self, base, *args, **kwargs)
         _wrap_methods(cls, base)
 
+    @functools.wraps(base.__init__)
+    def __init__(self: MessagePassing, /, *args: Any, **kwargs: Any) -> None:
+        # A search of `__subclasses__()` by name may find this class. It still builds stock layers.
+        if type(self) is cls:
+            self.__class__ = base
+        base.__init__(self, *args, **kwargs)
+
     # TorchScript files a class's overloads under these names.
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    members = {"__doc__": base.__doc__, "__reduce_ex__": __reduce_ex__, _BASE: base}
-    cls = type(base)(
-        base.__name__, (base,), names | members | {compat.CODE_GENERATOR: generate_code}
-    )
+    members = {"__doc__": base.__doc__, "__init__": __init__, "__reduce_ex__": __reduce_ex__}
+    cls = _unannounced(base, names | members | {_BASE: base, compat.CODE_GENERATOR: generate_code})
     _wrap_methods(cls, base)
+    return cls
+
+
+class _Silent:
+    def __init_subclass__(cls) -> None:
+        """As the first base, this keeps the call from the others."""
+
+
+def _unannounced(base: type, members: dict[str, Any]) -> type:
+    """A subclass that stays out of registries: no `__init_subclass__` or metaclass hears of it."""
+    if isinstance(base, abc.ABCMeta):  # Or it would share its base's cache of `isinstance`.
+        members["_abc_impl"] = vars(abc.ABCMeta("Blank", (), {}))["_abc_impl"]
+    cls: type = type.__new__(type(base), base.__name__, (_Silent, base), members)
+    type.__setattr__(cls, "__bases__", (base,))
     return cls
 
 
@@ -59,18 +79,21 @@ def _wrap_methods(cls: type, base: type[MessagePassing]) -> None:
         if driver == "edge_updater" and base.edge_update is MessagePassing.edge_update:
             continue
         if stock is not None and getattr(vars(cls).get(name), "__wrapped__", None) is not stock:
-            setattr(cls, name, _disguised(_method(base, name, driver), stock))
+            type.__setattr__(cls, name, _disguised(_method(cls, base, name, driver), stock))
 
 
-def _method(base: Any, name: str, driver: str | None) -> Method:
+def _method(cls: type, base: Any, name: str, driver: str | None) -> Method:
     plan = plan_for(base)
 
     def forward(self: MessagePassing, args: Any, kwargs: Any) -> Any:
+        if not isinstance(self, cls):  # A wrapper kept this method through `unfuse`.
+            return base.forward(self, *args, **kwargs)
         args, kwargs = as_tensors(args, kwargs)
         return with_own_products(base.forward, (self, *args), kwargs)
 
     def drive(self: MessagePassing, args: Any, kwargs: Any) -> Any:
-        assert driver is not None
+        if driver is None or not isinstance(self, cls):
+            return getattr(base, name)(self, *args, **kwargs)
         return pass_messages(self, plan, driver, getattr(base, name), args, kwargs)
 
     return forward if driver is None else drive

@@ -51,6 +51,8 @@ class GATConv(Stock):
         return_attention_weights: bool | None = None,
     ) -> Attended:
         if not torch.jit.is_scripting():
+            if not isinstance(self, GATConv):  # A wrapper kept this method through `unfuse`.
+                return Stock.forward(self, x, edge_index, edge_attr, size, return_attention_weights)
             return self._routed(x, edge_index, edge_attr, size, return_attention_weights)
         out: Any = self._stock_forward(x, edge_index, edge_attr, size, return_attention_weights)
         assert isinstance(out, Tensor), "to script returned attention weights, unfuse the layer"

@@ -41,6 +41,8 @@ class GATv2Conv(Stock):
         return_attention_weights: bool | None = None,
     ) -> Attended:
         if not torch.jit.is_scripting():
+            if not isinstance(self, GATv2Conv):  # A wrapper kept this method through `unfuse`.
+                return Stock.forward(self, x, edge_index, edge_attr, return_attention_weights)
             return self._routed(x, edge_index, edge_attr, return_attention_weights)
         out: Any = self._stock_forward(x, edge_index, edge_attr, return_attention_weights)
         assert isinstance(out, Tensor), "to script returned attention weights, unfuse the layer"

@@ -26,6 +26,8 @@ class GCN2Conv(Stock):
         self, x: Tensor, x_0: Tensor, edge_index: Adj, edge_weight: OptTensor = None
     ) -> Tensor:
         if not torch.jit.is_scripting():
+            if not isinstance(self, GCN2Conv):  # A wrapper kept this method through `unfuse`.
+                return Stock.forward(self, x, x_0, edge_index, edge_weight)
             return self._routed(x, x_0, edge_index, edge_weight)
         return self._stock_forward(x, x_0, edge_index, edge_weight)
 

@@ -22,6 +22,8 @@ class GCNConv(Stock):
 
     def forward(self, x: Tensor, edge_index: Adj, edge_weight: OptTensor = None) -> Tensor:
         if not torch.jit.is_scripting():
+            if not isinstance(self, GCNConv):  # A wrapper kept this method through `unfuse`.
+                return Stock.forward(self, x, edge_index, edge_weight)
             return self._routed(x, edge_index, edge_weight)
         return self._stock_forward(x, edge_index, edge_weight)
 

@@ -47,6 +47,8 @@ class SAGEConv(Stock):
 
     def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
         if not torch.jit.is_scripting():
+            if not isinstance(self, SAGEConv):  # A wrapper kept this method through `unfuse`.
+                return Stock.forward(self, x, edge_index, size)
             return self._routed(x, edge_index, size)
         return self._stock_forward(x, edge_index, size)
 
