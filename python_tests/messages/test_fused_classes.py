@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
 import nasc_kernels as nk
-from nasc_kernels.bench.cases import zoo
 from nasc_kernels.bench.cases.graphs import molecules
 from nasc_kernels.messages.worth import too_small_reason
+from python_tests import zoo
 from python_tests.support import assert_accurate, results, running, small_graph
 
 each_kind = pytest.mark.parametrize("name", ["GINConv", "TransformerConv", "ResGatedGraphConv"])

@@ -9,9 +9,9 @@ from torch_geometric import EdgeIndex
 from torch_geometric.utils import to_torch_csr_tensor
 
 import nasc_kernels as nk
-from nasc_kernels.bench.cases import zoo
 from nasc_kernels.messages.operations import mapped, tensors_in
 from nasc_kernels.runtime.measure import peak_memory
+from python_tests import zoo
 from python_tests.support import (
     assert_accurate,
     assert_layers_agree,
