@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import brentq
 from torch import Tensor
 
 from nasc_kernels.bench.harness.contest import BenchmarkError
@@ -99,7 +98,10 @@ def _power_law(nodes: int, edges: int, hub: int) -> Tensor:
     def hub_excess(offset: float) -> float:
         return edges * span(offset, 1) / span(offset, nodes) - min(hub, nodes / 2)
 
-    offset = brentq(hub_excess, 0, 100 * nodes) if hub_excess(0) > 0 else 0.0
+    offset, above = 0.0, 100.0 * nodes
+    for _ in range(80):  # Bisection, since `python -m bench.gpu` must run without SciPy.
+        middle = (offset + above) / 2
+        offset, above = (middle, above) if hub_excess(middle) > 0 else (offset, middle)
 
     def draw(count: int) -> np.ndarray:
         """Pairs as `lower * nodes + higher`, their ends by the inverse distribution function."""

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import scipy.io
 import torch
 from torch_geometric import datasets as pyg
 from torch_geometric.data import Data, InMemoryDataset, download_google_url
@@ -55,6 +54,8 @@ class _Pokec(InMemoryDataset):
         download_google_url("1575QYJwJlj7AWuOKMlwVmMz8FcslUncu", self.raw_dir, "pokec.mat")
 
     def process(self) -> None:
+        import scipy.io
+
         stored = scipy.io.loadmat(self.raw_paths[0])
         x, edges, y = (torch.tensor(stored[key]) for key in ("node_feat", "edge_index", "label"))
         data = Data(x=x.float(), edge_index=edges.long().contiguous(), y=y.flatten().long())

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import duckdb
 import numpy as np
 
 from nasc_kernels.train.data.tables.reading import COMPRESSIONS, database
@@ -71,6 +70,8 @@ class Predictions:
         if separator is not None:
             columns = {_as_text(name): _all_as_text(values) for name, values in columns.items()}
         with database() as db, drafting(path) as draft:
+            import duckdb
+
             db.register("predictions", {k: np.ascontiguousarray(v) for k, v in columns.items()})
             table = db.table("predictions")
             try:

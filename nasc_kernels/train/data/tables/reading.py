@@ -14,14 +14,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-import duckdb
 import numpy as np
 
 from nasc_kernels.train.errors import InputError
 
-Database = duckdb.DuckDBPyConnection
+if TYPE_CHECKING:  # Only tables need DuckDB, so the functions that use it import it.
+    import duckdb
+
+Database: TypeAlias = "duckdb.DuckDBPyConnection"
 
 MAX_BYTES, MAX_COLUMNS, MAX_ROWS = 2**35, 5_000, 10**9
 MISSING = ("n/a", "na", "#n/a", "nan", "null", "none", "?", "-", ".")
@@ -65,6 +67,10 @@ class Dialect:
 @contextmanager
 def database() -> Iterator[Database]:
     """A scratch database, which spills to a temporary folder and downloads nothing."""
+    try:
+        import duckdb
+    except ImportError:
+        raise InputError("reading or writing a table needs DuckDB: pip install duckdb") from None
     with tempfile.TemporaryDirectory() as folder:
         options: dict[str, Any] = {"temp_directory": folder, "autoinstall_known_extensions": False}
         with duckdb.connect(config=options) as db:
@@ -212,6 +218,8 @@ class Table:
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
+        import duckdb
+
         try:
             yield
         except duckdb.OutOfMemoryException as error:
