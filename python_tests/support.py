@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch_geometric.typing import SparseTensor
 
 import nasc_kernels as nk
-from python_tests.kernel_support import INTERPRETED, TRITON_DEVICE
+from bench.gpu.kernels.support import INTERPRETED, TRITON_DEVICE
 
 HAS_GPU = torch.cuda.is_available()
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no Triton")

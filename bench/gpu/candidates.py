@@ -11,11 +11,11 @@ import torch
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
+from bench.gpu.kernels import cases
+from bench.gpu.kernels.parity import assert_matches_reference
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.triton import tiles
 from nasc_kernels.bench.cases.graphs import generate
-from python_tests.backends.triton import cases
-from python_tests.backends.triton.parity import assert_matches_reference
 
 Sizes = dict[str, int]
 

@@ -7,9 +7,9 @@ import torch
 from torch_geometric.utils import trim_to_layer
 
 import nasc_kernels as nk
+from bench.gpu.kernels.support import INTERPRETED
 from nasc_kernels.ops.epilogue import epilogue
 from nasc_kernels.runtime.measure import saved_bytes
-from python_tests.kernel_support import INTERPRETED
 from python_tests.support import (
     HAS_GPU,
     KERNELS,

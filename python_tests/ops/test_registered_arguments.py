@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from python_tests.kernel_support import fresh_buffers_hold_nan
+from bench.gpu.kernels.support import fresh_buffers_hold_nan
 from python_tests.ops.test_registration import CALLS, Capture
 from python_tests.support import (
     assert_accurate,

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import nasc_kernels as nk
+from bench.gpu.kernels.support import sorted_edges
 from nasc_kernels.backends import cpu, reference
 from nasc_kernels.backends.interface import Weighting, wide_dtype
-from python_tests.kernel_support import sorted_edges
 from python_tests.support import assert_accurate, results, running, threads
 
 

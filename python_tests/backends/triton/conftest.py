@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from python_tests.kernel_support import INTERPRETED
+from bench.gpu.kernels.support import INTERPRETED
 
 collect_ignore_glob = [] if find_spec("triton") else ["*"]
 

@@ -21,11 +21,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from bench.gpu.kernels import cases
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.interface import Neighbours, Schedule, Sorting, Weighting
 from nasc_kernels.backends.triton import padding, readiness, tiles
-from python_tests.backends.triton import cases
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

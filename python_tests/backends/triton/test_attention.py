@@ -4,8 +4,8 @@ from importlib import import_module
 import pytest
 import torch
 
-from python_tests.backends.triton import cases
-from python_tests.backends.triton.parity import assert_matches_reference, kernels
+from bench.gpu.kernels import cases
+from bench.gpu.kernels.parity import assert_matches_reference, kernels
 
 pytestmark = [
     pytest.mark.usefixtures("few_programs"),

@@ -5,10 +5,10 @@ import torch
 import torch_geometric.nn as pyg
 
 import nasc_kernels as nk
+from bench.gpu.kernels.support import INTERPRETED
 from nasc_kernels.graph.graph import moved
 from nasc_kernels.train import NeighborSampler
 from python_tests.backends.triton.budget import counting
-from python_tests.kernel_support import INTERPRETED
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="the counts are the same on every device")
 NODES = 48

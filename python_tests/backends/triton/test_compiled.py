@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import nasc_kernels as nk
+from bench.gpu.kernels import cases
+from bench.gpu.kernels.parity import assert_matches_reference
 from nasc_kernels.backends.triton import padding
 from nasc_kernels.bench.cases.graphs import generate
 from nasc_kernels.train import NeighborSampler
-from python_tests.backends.triton import cases, offline
-from python_tests.backends.triton.parity import assert_matches_reference
+from python_tests.backends.triton import offline
 
 
 @pytest.fixture

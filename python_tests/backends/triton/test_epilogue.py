@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from bench.gpu.kernels import cases
+from bench.gpu.kernels.parity import assert_matches_reference, kernels
 from nasc_kernels.backends import reference
-from python_tests.backends.triton import cases
-from python_tests.backends.triton.parity import assert_matches_reference, kernels
 
 pytestmark = pytest.mark.usefixtures("few_programs")
 

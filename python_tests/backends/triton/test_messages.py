@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from python_tests.backends.triton import cases
-from python_tests.backends.triton.parity import assert_matches_reference
+from bench.gpu.kernels import cases
+from bench.gpu.kernels.parity import assert_matches_reference
 
 pytestmark = pytest.mark.usefixtures("few_programs")
 

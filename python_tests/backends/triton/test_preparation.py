@@ -6,11 +6,11 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+from bench.gpu.kernels.cases import DEVICE
+from bench.gpu.kernels.parity import kernels
+from bench.gpu.kernels.support import fresh_buffers_hold_nan
 from nasc_kernels.backends import reference
 from nasc_kernels.backends.interface import Sorting, Weighting
-from python_tests.backends.triton.cases import DEVICE
-from python_tests.backends.triton.parity import kernels
-from python_tests.kernel_support import fresh_buffers_hold_nan
 from python_tests.support import explore, graphs
 
 pytestmark = pytest.mark.usefixtures("small_hubs")

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from python_tests.backends.triton import cases
-from python_tests.backends.triton.parity import assert_matches_reference, kernels
-from python_tests.kernel_support import sorted_edges
+from bench.gpu.kernels import cases
+from bench.gpu.kernels.parity import assert_matches_reference, kernels
+from bench.gpu.kernels.support import sorted_edges
 
 pytestmark = pytest.mark.usefixtures("few_programs")
 WIDTHS = [1, 47, 100, 716, 2048]

@@ -7,8 +7,8 @@ import torch
 from scipy.stats import chisquare
 
 import nasc_kernels as nk
+from bench.gpu.kernels.cases import DEVICE
 from nasc_kernels.train import NeighborSampler
-from python_tests.backends.triton.cases import DEVICE
 from python_tests.support import small_graph
 
 

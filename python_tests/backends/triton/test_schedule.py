@@ -3,9 +3,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.gpu.kernels import cases
 from nasc_kernels.backends.interface import Csr
 from nasc_kernels.backends.triton import schedule, tiles
-from python_tests.backends.triton import cases
 
 
 def with_degrees(degrees, device=cases.DEVICE):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from bench.gpu.kernels import cases
+from bench.gpu.kernels.parity import assert_matches_reference, kernels
+from bench.gpu.kernels.support import INTERPRETED
 from nasc_kernels.backends.triton import tiles
-from python_tests.backends.triton import cases
-from python_tests.backends.triton.parity import assert_matches_reference, kernels
-from python_tests.kernel_support import INTERPRETED
 
 CALLS = {
     "propagate": lambda graph: cases.propagate(graph, 300, tail=True),

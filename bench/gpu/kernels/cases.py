@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
+from bench.gpu.kernels.support import TRITON_DEVICE, sorted_edges
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.interface import Attention, Dropout, Messages, Mix
-from python_tests.kernel_support import TRITON_DEVICE, sorted_edges
 
 DEVICE = TRITON_DEVICE
 SEED = -0x1234_5678_9ABC_DEF1  # Both halves matter, and so does the sign.

@@ -2,9 +2,9 @@
 
 import torch
 
+from bench.gpu.kernels.support import fresh_buffers_hold_nan
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
-from python_tests.kernel_support import fresh_buffers_hold_nan
 
 
 def assert_matches_reference(call):

@@ -1,0 +1,1 @@
+"""Calls of single Triton kernels and their check, for the sweep and the tests."""
