@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-import copy
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data.data import BaseData
 from torch_geometric.nn import MessagePassing
 
-from nasc_kernels.fusion.swap import fuse, is_fused, unfuse
-from nasc_kernels.graph import Graph
+from nasc_kernels.fusion.agreement import ALLOWED_FACTOR, Distances, agreement
+from nasc_kernels.fusion.replica import reachable
+from nasc_kernels.fusion.run import Results, Run, forked_generators
+from nasc_kernels.nn import WithNASC
 from nasc_kernels.runtime.measure import peak_memory
 from nasc_kernels.runtime.records import record_calls
 
 _MIN_REPEATS, _MAX_REPEATS, _BUDGET_SECONDS = 3, 20, 2.0
+_VERDICTS = {
+    True: "the difference is rounding",
+    False: f"A FAULT, not rounding: fused is over {ALLOWED_FACTOR} times as far from fp64 as "
+    "stock. Leave the layer out with fuse(model, exclude=...), and please report it",
+    None: "whether the difference is rounding cannot be told",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,14 +34,17 @@ class Comparison:
     """What `compare` found. Print it for a table.
 
     Attributes:
-        output_difference: The largest absolute difference in any output, in evaluation mode.
+        output_difference: The largest absolute difference in any output.
         gradient_difference: The same over the gradients of parameters and inputs, relative to
             the largest stock gradient.
         stock_seconds, fused_seconds: The median time of forward plus backward.
         stock_bytes, fused_bytes: The peak memory of forward plus backward.
-        fused: The number of calls in one forward pass that ran on a kernel.
+        fused: The number of calls in the forward pass of a training step that ran on a kernel.
         fallbacks: For each layer with a call that did not, its name in the model and the reason.
         layers: For each message-passing layer that was called, its name and its calls on a kernel.
+        from_fp64: How far stock and fused are from stock in fp64, if they differ and that runs.
+        is_rounding: Whether any difference is mere rounding, or None if that cannot be told.
+        notes: Whatever could not be measured in the usual way, with the reason.
     """
 
     output_difference: float
@@ -46,22 +56,30 @@ class Comparison:
     fused: int
     fallbacks: dict[str, str]
     layers: dict[str, int] = field(default_factory=dict)
+    from_fp64: Distances | None = None
+    is_rounding: bool | None = None
+    notes: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         rows = (
             ("time, ms", self.stock_seconds * 1e3, self.fused_seconds * 1e3),
             ("peak memory, MB", self.stock_bytes / 1e6, self.fused_bytes / 1e6),
         )
-        lines = [f"{'':<16}{'stock':>10}{'fused':>10}{'ratio':>8}"]
+        lines = [f"{'':<20}{'stock':>10}{'fused':>10}{'ratio':>8}"]
         lines += [
-            f"{name:<16}{stock:>10.2f}{fused:>10.2f}{stock / max(fused, 1e-12):>7.1f}x"
+            f"{name:<20}{stock:>10.2f}{fused:>10.2f}{stock / max(fused, 1e-12):>7.1f}x"
             for name, stock, fused in rows
         ]
-        lines += [
+        if far := self.from_fp64:
+            for name, (stock, fused) in {"outputs": far[:2], "gradients": far[2:]}.items():
+                lines.append(f"{name + ' from fp64':<20}{stock:>10.1e}{fused:>10.1e}")
+        lines.append(
             f"largest difference: {self.output_difference:.1e} in outputs, "
-            f"{self.gradient_difference:.1e} in gradients (relative)",
-            f"calls on a kernel: {self.fused}",
-        ]
+            f"{self.gradient_difference:.1e} in gradients (relative)"
+        )
+        if self.output_difference or self.gradient_difference:
+            lines.append(_VERDICTS[self.is_rounding])
+        lines += [*(f"note: {note}" for note in self.notes), f"calls on a kernel: {self.fused}"]
         for name in self.layers | self.fallbacks:
             if name in self.fallbacks:
                 state = "partly fused" if self.layers.get(name) else "not fused"
@@ -74,157 +92,92 @@ class Comparison:
 def compare(model: torch.nn.Module, *inputs: Any, **keywords: Any) -> Comparison:
     """Run `model(*inputs, **keywords)` stock and fused, and report agreement, time and memory.
 
-    It works on copies, so the model, its gradients and the random generator stay as they were.
-    Agreement is measured in evaluation mode, because the two draw different dropout masks; time
-    and memory in the model's own mode. NASC's and FDGATII's layers take PyG's message passing in
-    the stock run.
+    It works on copies, so the model, the inputs and the random generators stay as they were.
+    Time, memory and routes are those of a training step in the model's own mode. Agreement is
+    measured in evaluation mode, because the two draw different dropout masks. A model that gives
+    some of its gradients only in training mode is compared in that, with the layers' dropout off.
+    NASC's and FDGATII's layers take PyG's message passing in the stock run.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    devices = {t.device for t in _tensors([list(model.parameters()), inputs, keywords])}
-    gpus = [device for device in devices if device.type == "cuda"]
+    call = inputs, keywords
+    tensors = [each for each in reachable((model, call)) if isinstance(each, Tensor)]
+    gpus = list(dict.fromkeys(t.device for t in tensors if t.is_cuda))
     device = gpus[0] if gpus else torch.device("cpu")
-    with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
-        fused = _Run(fuse(copy.deepcopy(model)), inputs, keywords, lambda graph: graph)
-        calls, fallbacks, layers = fused.survey()  # It also fills in lazy parameters.
-        stock = _stock_run(fused.model, inputs, keywords)
-        (stock_out, stock_grads), (fused_out, fused_grads) = stock.evaluate(), fused.evaluate()
-        scale = _largest(iter(stock_grads)) or 1.0
-        differences = _gap(stock_out, fused_out), _gap(stock_grads, fused_grads) / scale
-        del stock_out, stock_grads, fused_out, fused_grads
-        seconds = _median_seconds([stock.step, fused.step], device)
-        memory = peak_memory(stock.step, device), peak_memory(fused.step, device)
-    return Comparison(*differences, seconds[0], seconds[1], *memory, calls, fallbacks, layers)
-
-
-class _Run:
-    """A copy of the model with its inputs."""
-
-    def __init__(
-        self, model: torch.nn.Module, inputs: Any, keywords: Any, on_graph: Callable[[Graph], Any]
-    ) -> None:
-        self.model = model
-        self.inputs = _rebuilt((inputs, keywords), on_graph)
-        self.upstream: list[Tensor] | None = None
-
-    def forward(self) -> list[Tensor]:
-        inputs, keywords = _rebuilt(self.inputs, lambda graph: graph)
-        return [t for t in _tensors(self.model(*inputs, **keywords)) if t.is_floating_point()]
-
-    def step(self) -> tuple[list[Tensor], list[Tensor]]:
-        outputs = self.forward()
-        if not outputs:
-            raise ValueError("the model returned no floating-point tensor to compare")
-        roots = [output for output in outputs if output.requires_grad]
-        if self.upstream is None or [t.shape for t in self.upstream] != [t.shape for t in roots]:
-            generator = torch.Generator().manual_seed(0)
-            self.upstream = [torch.randn(t.shape, generator=generator).to(t) for t in roots]
-        leaves = [*self.model.parameters(), *_tensors(self.inputs)]
-        leaves = [t for t in leaves if t.requires_grad and not torch.nn.parameter.is_lazy(t)]
-        if not roots or not leaves:
-            return outputs, []
-        grads = torch.autograd.grad(roots, leaves, self.upstream, materialize_grads=True)
-        return [output.detach() for output in outputs], list(grads)
-
-    def evaluate(self) -> tuple[list[Tensor], list[Tensor]]:
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
-        with torch.random.fork_rng([]):
-            result = self.step()
-        for module, training in modes.items():
-            module.training = training
-        return result
-
-    def survey(self) -> tuple[int, dict[str, str], dict[str, int]]:
-        """Run forward once, and note what each message-passing layer ran on."""
-        fallbacks: dict[str, str] = {}
-        layers: dict[str, int] = {}
-        starts: list[tuple[int, int]] = []
-        with record_calls() as record, torch.no_grad():
-
-            def before(*_: Any) -> None:
-                starts.append((record.fused, len(record.fallbacks)))
-
-            def after(name: str, layer: torch.nn.Module) -> None:
-                fused, fallen = starts.pop()
-                layers[name] = layers.get(name, 0) + record.fused - fused
-                if len(record.fallbacks) > fallen:
-                    fallbacks[name] = record.fallbacks[fallen]
-                elif record.fused == fused:
-                    fallbacks[name] = f"{type(layer).__name__} passes no messages through propagate"
-
-            handles = []
-            for name, layer in self.model.named_modules():
-                if isinstance(layer, MessagePassing):
-                    note = lambda layer, *_, name=name: after(name or "model", layer)  # noqa: E731
-                    handles += [layer.register_forward_pre_hook(before)]
-                    handles += [layer.register_forward_hook(note)]
-            self.forward()
-        for handle in handles:
-            handle.remove()
-        return record.fused, fallbacks, layers
-
-
-def _stock_run(model: torch.nn.Module, inputs: Any, keywords: Any) -> _Run:
-    blocks: list[Graph] = []
-
-    def plain(graph: Graph) -> Graph | Tensor:
-        if graph.num_sources == graph.num_targets:
-            return graph.edge_index
-        blocks.append(graph)
-        return graph
-
-    run = _Run(copy.deepcopy(model), inputs, keywords, plain)
-    if not blocks:  # A tensor has no room for two sizes, so our layers must pass those on to PyG.
-        unfuse(run.model)
-    for layer in run.model.modules():
-        if isinstance(layer, MessagePassing) and is_fused(layer):
-            layer.register_propagate_forward_pre_hook(lambda *_: None)  # A hook means PyG's path.
-    return run
-
-
-def _rebuilt(value: Any, on_graph: Callable[[Graph], Any]) -> Any:
-    """New containers around the same tensors, so that a model may assign to what it is given."""
-    if isinstance(value, Graph):
-        return on_graph(value)
-    if type(value) is dict:
-        return {key: _rebuilt(item, on_graph) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(_rebuilt(item, on_graph) for item in value)
-    return copy.copy(value) if isinstance(value, BaseData) else value
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, BaseData):
-        value = value.to_dict()
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
-
-
-def _largest(tensors: Iterator[Tensor]) -> float:
-    """The largest magnitude; NaN if there is one."""
-    maxima = [float(t.to_dense().abs().max()) for t in tensors if t.numel()]
-    return float(torch.tensor([0.0, *maxima], dtype=torch.float64).max())
-
-
-def _gap(first: list[Tensor], second: list[Tensor]) -> float:
-    return _largest(
-        a.to_dense().detach() - b.to_dense().detach() for a, b in zip(first, second, strict=True)
+    with forked_generators(gpus), torch.inference_mode(False), torch.enable_grad():
+        stock = Run(model, call, "stock")
+        backward = stock.prepared()().no_backward is None
+        if any(map(torch.nn.parameter.is_lazy, tensors)):  # All copies need the same weights.
+            first = Run(model, call, "fused")
+            first.prepared(backward=False)()
+            model = first.model
+        fused = Run(model, call, "fused")
+        fused.prepared(backward)()
+        steps = [partial(run.prepared, backward) for run in (stock, fused)]
+        seconds = _median_seconds(steps, device)
+        memory = [peak_memory(prepare(), device) for prepare in steps]
+        calls, fallbacks, layers = _routes(fused)
+        del stock, fused, steps
+        found = agreement(model, call, gpus, memory[0])
+    return Comparison(
+        stock_seconds=seconds[0],
+        fused_seconds=seconds[1],
+        stock_bytes=memory[0],
+        fused_bytes=memory[1],
+        fused=calls,
+        fallbacks=fallbacks,
+        layers=layers,
+        **vars(found),
     )
 
 
-def _median_seconds(calls: list[Callable[[], object]], device: torch.device) -> list[float]:
-    times: list[list[float]] = [[] for _ in calls]
+def _routes(run: Run) -> tuple[int, dict[str, str], dict[str, int]]:
+    """Run forward as in training, and note what each message-passing layer ran on."""
+    fallbacks: dict[str, str] = {}
+    layers: dict[str, int] = {}
+    starts: list[tuple[int, int]] = []
+
+    @torch.compiler.disable
+    def before(*_: Any) -> None:
+        starts.append((record.fused, len(record.fallbacks)))
+
+    @torch.compiler.disable
+    def after(name: str, layer: torch.nn.Module, *_: Any) -> None:
+        fused, fallen = starts.pop()
+        layers[name] = layers.get(name, 0) + record.fused - fused
+        if len(record.fallbacks) > fallen:
+            fallbacks[name] = record.fallbacks[fallen]
+        elif record.fused == fused:
+            fallbacks[name] = f"{type(layer).__name__} passes no messages through propagate"
+
+    # A hook on a layer inside `WithNASC` would change the route, so the outer one speaks for it.
+    inner = {each.conv for each in run.model.modules() if isinstance(each, WithNASC)}
+    for name, layer in run.model.named_modules():
+        if isinstance(layer, MessagePassing | WithNASC) and layer not in inner:
+            layer.register_forward_pre_hook(before)
+            layer.register_forward_hook(partial(after, name or "model"))
+    forward = run.prepared(backward=False)
+    with record_calls() as record:
+        forward()
+    if record.fallbacks and not fallbacks:  # The model calls its layers past their hooks.
+        fallbacks["model"] = record.fallbacks[0]
+    return record.fused, fallbacks, layers
+
+
+def _median_seconds(
+    steps: Sequence[Callable[[], Callable[[], Results]]], device: torch.device
+) -> list[float]:
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    times: list[list[float]] = [[] for _ in steps]
     while len(times[0]) < _MIN_REPEATS or (
         len(times[0]) < _MAX_REPEATS and sum(map(sum, times)) < _BUDGET_SECONDS
     ):
-        for call, samples in zip(calls, times, strict=True):
-            start = time.perf_counter()
-            call()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            samples.append(time.perf_counter() - start)
+        for prepare, samples in zip(steps, times, strict=True):
+            step, start = prepare(), now()
+            step()
+            samples.append(now() - start)
     return [statistics.median(samples) for samples in times]

@@ -26,7 +26,7 @@ FUSED_TWIN: dict[type, type] = {
     for twin in (nn.GATConv, nn.GATv2Conv, nn.GCN2Conv, nn.GCNConv, nn.SAGEConv)
 }
 STOCK_TWIN = {fused: stock for stock, fused in FUSED_TWIN.items()}
-_OWN_LAYERS = (*STOCK_TWIN, nn.NASCConv, nn.FDGATIIConv, nn.WithNASC)
+OWN_LAYERS = (*STOCK_TWIN, nn.NASCConv, nn.FDGATIIConv, nn.WithNASC)
 
 
 def fuse(model: Model, exclude: Choice | Iterable[Choice] = ()) -> Model:
@@ -79,7 +79,7 @@ def unfuse(model: Model) -> Model:
 
 
 def is_fused(layer: Module) -> bool:
-    return isinstance(layer, _OWN_LAYERS) or any(map(stock_class, type(layer).__mro__))
+    return isinstance(layer, OWN_LAYERS) or any(map(stock_class, type(layer).__mro__))
 
 
 def _class_for(layer: MessagePassing) -> type:
