@@ -173,7 +173,8 @@ struct Messages {
   bool gate_of_source;
   int act;
   double slope;
-  int extreme;  // 1 for the maximum, -1 for the minimum, 0 for the sum.
+  int extreme;          // 1 for the maximum, -1 for the minimum, 0 for the sum.
+  std::uint8_t* signs;  // A bit an element: whether the slope is 1. Forward writes them.
 };
 
 struct MessagesArgs {
@@ -182,6 +183,7 @@ struct MessagesArgs {
   Array out, best, ties;
 };
 
+// `in` has `src`, `dst` and a wide `edge` only if the messages are to be recomputed.
 struct MessagesBackwardArgs {
   Csr csr;
   Messages in;

@@ -1,6 +1,8 @@
 // m = act(src[j] + dst[i] + edge) gate weight, reduced over each target's edges, and its backward.
 // A thread owns whole rows, or pieces of a hub. Backward is one pass over either direction, and
-// recomputes m to the bit, so that a maximum's edges are those whose m equals it.
+// recomputes m to the bit, so that a maximum's edges are those whose m equals it. Where it
+// needs only a slope that is constant, or given by forward's signs, it reads no term of the sum.
+#include "epilogue.h"
 #include "sweep.h"
 
 namespace nasc::NASC_ISA {
@@ -8,6 +10,33 @@ namespace {
 
 constexpr int kGroup = 4;  // Edges that share a load and a store of a row's state.
 constexpr Index kAhead = 8;
+
+// The derivative of the sigmoid from its values at x and -x. The lesser has the lesser error.
+template <class V>
+NASC_INLINE V sigmoid_slope(V up, V down) {
+  const V low = up < down ? up : down;
+  return low * (1 - low);
+}
+
+template <class T>
+NASC_INLINE Vec<T> tanh_and_slope(Vec<T> z, Vec<T>& slope) {
+  Vec<T> up, down, value = z;
+  sigmoids(z + z, up, down);
+  const Vec<T> s = z * z;
+  const Mask<T> is_small = s < T(0.4);
+  if constexpr (sizeof(T) == sizeof(float)) {
+    // Near 0 the sigmoids would cancel. This least-squares fit is within 6e-9 of the value.
+    constexpr T terms[] = {0.020588653f, -0.0537245666f, 0.133312635f, -0.333332753f};
+    Vec<T> series = splat(-0.0056474593f);
+    NASC_UNROLL
+    for (T term : terms) series = fma(series, s, splat(term));
+    value = is_small ? fma(z * s, series, z) : by_sign(z, up + up - 1, 1 - (down + down));
+  } else {
+    for (int i = 0; i < kLanes<T>; ++i) value[i] = __builtin_tanh(z[i]);
+  }
+  slope = is_small ? fma(-value, value, splat<T>(1)) : 4 * sigmoid_slope(up, down);
+  return value;
+}
 
 // With `Plain` the message is only `src[j] weight`.
 template <class T, bool Plain>
@@ -18,6 +47,7 @@ class Message {
 
   struct Operands {
     const T *src, *dst, *gate, *edge, *weight;
+    std::uint8_t* signs;
   };
 
   Message(const Messages& in, const Csr& csr, bool by_source)
@@ -28,6 +58,7 @@ class Message {
         own_gate_(by_source == in.gate_of_source),
         sign_(in.extreme),
         layout_(in.heads, in.channels),
+        head_bytes_(bytes_of_bits(in.channels)),
         src_(in.src, layout_, kGroup),
         dst_(in.dst, layout_),
         gate_(in.gate, layout_),
@@ -36,7 +67,7 @@ class Message {
 
   NASC_INLINE Operands of_row(Index row) const {
     Operands o{};
-    if (by_source_) o.src = src_.read(row);
+    if (by_source_ && src_) o.src = src_.read(row);
     if (!Plain && !by_source_ && dst_) o.dst = dst_.read(row);
     if (!Plain && own_gate_ && gate_) o.gate = gate_.read(row);
     return o;
@@ -44,7 +75,7 @@ class Message {
 
   NASC_INLINE Operands of_entry(Operands o, Index e, int slot) const {
     const Index ahead = smaller(e + kAhead, last_), other = csr_.col[e], next = csr_.col[ahead];
-    if (!by_source_) src_.prefetch(next), o.src = src_.read(other, slot);
+    if (!by_source_ && src_) src_.prefetch(next), o.src = src_.read(other, slot);
     if (in_.weight.data) {
       const T* weights = static_cast<const T*>(in_.weight.data);
       __builtin_prefetch(weights + csr_.ids[ahead] * in_.heads);
@@ -58,6 +89,11 @@ class Message {
         const T* features = static_cast<const T*>(in_.edge.data);
         __builtin_prefetch(features + csr_.ids[ahead] * proj_.count);
         o.edge = features + csr_.ids[e] * proj_.count;
+      }
+      if (in_.signs) {
+        const Index bytes = in_.heads * head_bytes_;
+        prefetch_bytes(in_.signs + csr_.ids[ahead] * bytes, bytes);
+        o.signs = in_.signs + csr_.ids[e] * bytes;
       }
     }
     return o;
@@ -79,8 +115,12 @@ class Message {
     if constexpr (Plain) return z;
     if (o.dst) z += load(o.dst + c);
     if (edge_) z += load(o.edge + c);
-    for (Index k = 0; k < proj_.count; ++k) {
-      z = fma(splat(o.edge[k]), load(proj_.data + k * layout_.size + c), z);
+    if (proj_.data) {  // Summed apart, or each product would be rounded at the size of z.
+      V term = o.edge[0] * load(proj_.data + c);
+      for (Index k = 1; k < proj_.count; ++k) {
+        term = fma(splat(o.edge[k]), load(proj_.data + k * layout_.size + c), term);
+      }
+      z += term;
     }
     V up, down;
     switch (in_.act) {
@@ -92,19 +132,14 @@ class Message {
         return z * slope;
       case Messages::kSigmoid:
         sigmoids(z, up, down);
-        slope = up * down;
+        slope = sigmoid_slope(up, down);
         return up;
       case Messages::kSilu:
         sigmoids(z, up, down);
         slope = up * (1 + z * down);
         return z * up;
-      case Messages::kTanh: {
-        sigmoids(z + z, up, down);
-        slope = 4 * up * down;
-        const V s = z * z;  // Near 0 the difference would cancel.
-        const V series = z * (1 - s * (T(1) / 3 - s * (T(2) / 15 - s * (T(17) / 315))));
-        return s < T(sizeof(T) == 4 ? 0.04 : 1e-4) ? series : up - down;
-      }
+      case Messages::kTanh:
+        return tanh_and_slope<T>(z, slope);
       default:
         return z;
     }
@@ -124,6 +159,7 @@ class Message {
   const bool by_source_, own_gate_;
   const T sign_;  // A minimum is the maximum of -m.
   const Layout<T> layout_;
+  const Index head_bytes_;
   const Rows<T> src_, dst_, gate_, edge_;
   const Table<T> proj_;
 };
@@ -170,6 +206,10 @@ class Forward : Message<T, Plain> {
           NASC_UNROLL
           for (int k = 0; k < N; ++k) {
             const V value = Base::gated(o[k], c, this->activated(o[k], c, slope));
+            if (!Plain && !Extreme && o[k].signs) {
+              put_bits<W>(o[k].signs + h * this->head_bytes_, c - h * l.head, l.channels,
+                          to_bits<T>(slope == 1));
+            }
             if constexpr (Extreme) {
               contend(total, ties, value * weight[k], splat<T>(1));
             } else {
@@ -200,7 +240,7 @@ class Forward : Message<T, Plain> {
         const V count = load(state + layout_.size + c);
         const V value = where(count > 0, load(state + c) * this->sign_);
         store(out + c, value), store(best + c, value);
-        store(ties + c, add_where(value == 0, splat<T>(1), count));
+        store(ties + c, where(value == value, add_where(value == 0, splat<T>(1), count)));
       }
       best_.commit(row), ties_.commit(row);
     }
@@ -236,7 +276,8 @@ class Backward : Message<T, Plain> {
         to_features_(static_cast<T*>(proj_.data ? a.grad_edge.data : nullptr)),
         to_weight_(static_cast<T*>(a.grad_weight.data)),
         size_(state_size(a)),
-        dz_(layout_.size) {}
+        dz_(layout_.size),
+        last_lanes_(first_lanes<T>(W - (layout_.head - layout_.channels))) {}
 
   static Index state_size(const MessagesBackwardArgs& a) {
     const Index rows = Plain ? 1 : 2 + a.grad_proj.size / (a.in.heads * a.in.channels);
@@ -268,6 +309,10 @@ class Backward : Message<T, Plain> {
       }
       T* dz = !Plain && to_edge_ ? to_edge_.draft(csr_.ids[e]) : dz_.get();
       for (Index h = 0; h < l.heads; ++h) {
+        if (!Extreme && !this->src_) {
+          add_by_slope<N>(o, grad, h, dz, state);
+          continue;
+        }
         V weight[N], dots[N] = {}, slope;
         NASC_UNROLL
         for (int k = 0; k < N; ++k) weight[k] = Base::weight_of(o[k], h);
@@ -277,14 +322,15 @@ class Backward : Message<T, Plain> {
           for (int k = 0; k < N; ++k) {
             const V act = this->activated(o[k], c, slope), value = Base::gated(o[k], c, act);
             V g = load(grad[k] + c);
-            if (Extreme) g = where(value * weight[k] == load(best[k] + c), g);
-            dots[k] = fma(g, value, dots[k]);
+            if (Extreme) g *= where(value * weight[k] == load(best[k] + c), splat<T>(1));
             if constexpr (Plain) {
+              dots[k] = fma(g, value, dots[k]);
               total = fma(g, weight[k], total);
             } else {
+              if (to_weight_) dots[k] = fma(g, unpadded(value, c - h * l.head), dots[k]);
               g *= weight[k];
               if (to_gate_) store(state + l.size + c, fma(g, act, load(state + l.size + c)));
-              g = Base::gated(o[k], c, g) * slope;
+              g = sloped(Base::gated(o[k], c, g), slope);
               store(dz + c, g), total += g;
             }
           }
@@ -321,6 +367,41 @@ class Backward : Message<T, Plain> {
  private:
   static constexpr int smaller_of(int a, int b) { return a < b ? a : b; }
 
+  // An infinite weight or edge feature leaves NaN in the padding, which no sum over lanes may take.
+  NASC_INLINE V unpadded(V value, Index channel) const {
+    return channel + W > layout_.channels ? where(last_lanes_, value) : value;
+  }
+
+  // ReLU stops even an infinite gradient.
+  NASC_INLINE V sloped(V g, V slope) const {
+    return this->in_.act == Messages::kRelu ? where(slope != 0, g) : g * slope;
+  }
+
+  // One head's part where the messages are not recomputed.
+  template <int N>
+  NASC_INLINE void add_by_slope(const typename Base::Operands* o, const T* const* grad, Index h,
+                                T* dz, T* state) const {
+    const Index first = h * layout_.head, size = layout_.head, channels = layout_.channels;
+    const bool is_relu = this->in_.act == Messages::kRelu;
+    const V low = splat<T>(this->in_.slope);
+    const std::uint8_t* signs = Plain || !o->signs ? nullptr : o->signs + h * this->head_bytes_;
+    V weight[N];
+    NASC_UNROLL
+    for (int k = 0; k < N; ++k) weight[k] = Base::weight_of(o[k], h);
+    for (Index c = 0; c < size; c += W) {
+      V total = load(state + first + c);
+      if constexpr (Plain) {
+        NASC_UNROLL
+        for (int k = 0; k < N; ++k) total = fma(load(grad[k] + first + c), weight[k], total);
+      } else {
+        V g = load(*grad + first + c) * *weight;
+        if (signs) g = from_bits<T>(get_bits<W>(signs, c, channels)) ? g : is_relu ? V{} : g * low;
+        store(dz + first + c, g), total += g;
+      }
+      store(state + first + c, total);
+    }
+  }
+
   NASC_INLINE void project_back(Index id, const T* features, const T* dz, T* to_proj) const {
     const Index size = layout_.size;
     for (Index k = 0; size_ > 2 * size && k < proj_.count; ++k, to_proj += size) {
@@ -331,7 +412,7 @@ class Backward : Message<T, Plain> {
     for (Index k = 0; to_features_ && k < proj_.count; ++k) {
       V sum{};
       for (Index c = 0; c < size; c += W)
-        sum = fma(load(dz + c), load(proj_.data + k * size + c), sum);
+        sum = fma(unpadded(load(dz + c), c), load(proj_.data + k * size + c), sum);
       to_features_[id * proj_.count + k] = lane_sum(sum)[0];
     }
   }
@@ -340,13 +421,13 @@ class Backward : Message<T, Plain> {
   T *const to_features_, *const to_weight_;
   const Index size_;
   const Scratch<T> dz_;
+  const Mask<T> last_lanes_;
 };
 
 template <template <class, bool, bool> class Kernel, class Args>
-void dispatch(const Args& a, int threads, Array total = {}) {
+void dispatch(const Args& a, const Array& features, bool is_plain, int threads, Array total = {}) {
   const Messages& in = a.in;
-  const bool is_plain = !in.dst.data && !in.edge.data && !in.gate.data && !in.act;
-  with_wide(in.src, [&](auto zero) {
+  with_wide(features, [&](auto zero) {
     using T = decltype(zero);
     const Layout<T> layout(in.heads, in.channels);
     if (is_plain && in.extreme)
@@ -358,12 +439,18 @@ void dispatch(const Args& a, int threads, Array total = {}) {
   });
 }
 
+bool is_plain(const Messages& in) {
+  return !in.dst.data && !in.edge.data && !in.gate.data && !in.act;
+}
+
 }  // namespace
 
-void messages(const MessagesArgs& a, int threads) { dispatch<Forward>(a, threads); }
+void messages(const MessagesArgs& a, int threads) {
+  dispatch<Forward>(a, a.in.src, is_plain(a.in), threads);
+}
 
 void messages_backward(const MessagesBackwardArgs& a, int threads) {
-  dispatch<Backward>(a, threads, a.grad_proj);
+  dispatch<Backward>(a, a.grad, is_plain(a.in) && !a.grad_edge.data, threads, a.grad_proj);
 }
 
 }  // namespace nasc::NASC_ISA

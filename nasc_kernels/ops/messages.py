@@ -1,7 +1,9 @@
 """Messages of the form `act(src[j] + dst[i] + edge) gate weight`, reduced for each target.
 
 Backward recomputes them, in one pass for each direction that has a gradient to sum. A maximum or
-minimum also saves its values and their numbers of ties.
+minimum also saves its values and their numbers of ties. A sum without a gate or a weight's gradient
+needs only the activation's slope, so `signed_messages` saves a bit an element in place of a wide
+`edge`, and without an activation no term is saved.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Literal, NamedTuple, get_args
 
+import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
 
@@ -26,6 +29,8 @@ from nasc_kernels.runtime.registration import register
 
 Reduce = Literal["sum", "mean", "max", "min"]
 REDUCTIONS: tuple[Reduce, ...] = get_args(Reduce)
+_EXTREMES = {"sum": 0, "mean": 0, "max": 1, "min": -1}
+MAX_RANK = MAX_PROJECTED_EDGE_DIM + 1  # The rows of `proj`: a linear map's, and its bias.
 
 
 def edge_aggregate(
@@ -76,7 +81,7 @@ def edge_aggregate(
     checks.check_optional("gate_src", gate_src, x_src, (sources, width), same)
     checks.check_optional("edge_proj", edge_proj, x_src, (None, width))
     if edge_proj is not None:
-        _check_rank("edge_proj", edge_proj)
+        _check_rank("edge_proj", edge_proj, MAX_PROJECTED_EDGE_DIM)
     edge_width = width if edge_proj is None else edge_proj.size(0)
     checks.check_optional("edge_attr", edge_attr, x_src, (count_edges(pattern), edge_width))
     gate, of_source = (gate_dst, False) if gate_src is None else (gate_src, True)
@@ -85,24 +90,62 @@ def edge_aggregate(
     return reduce_messages(inputs, pattern, reduce)
 
 
-def reduce_messages(inputs: Messages, pattern: Pattern, reduce: Reduce) -> Tensor:
-    """The op on checked `[rows, width]` matrices. The columns of `weight` cut a row into heads."""
-    src, dst, edge, proj, gate, weight, *options, _ = inputs
-    heads, wide = 1 if weight is None else weight.size(1), wide_dtype(src.dtype)
+def reduce_messages(
+    inputs: Messages,
+    pattern: Pattern,
+    reduce: Reduce,
+    *,
+    shares_edge: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The op on checked `[rows, width]` matrices. The columns of `weight` cut a row into heads.
 
-    def by_head(rows: Tensor | None) -> Tensor | None:
-        return None if rows is None else rows.view(-1, heads, src.size(1) // heads)
+    What backward reads is copied, so the caller may change any tensor afterwards.
+
+    Args:
+        shares_edge: Whether a wide `edge` may be saved as it is, because nobody else holds it or
+            because torch's own operations would save it too.
+        dtype: What the nodes' rows and a wide `edge` are cast to, which then serves as their copy.
+    """
+    src, dst, edge, proj, gate, weight, gate_of_source, act, slope, *_ = inputs
+    inputs = Messages(src, dst, edge, proj, gate, weight, False, act, slope, _EXTREMES[reduce])
+    heads, width = 1 if weight is None else weight.size(1), src.size(1)
+    of_nodes = dtype or src.dtype
+    is_saved = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in inputs[:6]
+    )
+    needs = ("weight",) if weight is not None and weight.requires_grad else ()
+    with_signs = is_saved and not needs and _takes_signs(inputs)
+    copies_terms = is_saved and not with_signs and not inputs.unread(needs)
+
+    def by_head(rows: Tensor, to: torch.dtype, copies: bool) -> Tensor:
+        return _operand(rows, to, copies).view(-1, heads, width // heads)
 
     def widened(tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else cast(tensor, wide)
+        return None if tensor is None else _operand(tensor, wide_dtype(of_nodes), is_saved)
 
-    if weight is not None:  # As it is small, a copy lets the caller change it before backward.
-        weight = weight.to(wide, copy=True)
-    edge = by_head(edge) if proj is None else widened(edge)
-    operands = by_head(src), by_head(dst), edge, widened(proj), by_head(gate), weight
-    out = _op(_Args._make([*operands, pattern, *options, reduce, backends.chosen()]))[0]
+    own_src = by_head(src, of_nodes, copies_terms)
+
+    def like_src(rows: Tensor | None) -> Tensor | None:
+        if rows is None:
+            return None
+        return own_src if rows is src else by_head(rows, of_nodes, copies_terms)
+
+    if edge is None or proj is not None:
+        edge = widened(edge)
+    else:
+        edge = by_head(edge, dtype or edge.dtype, copies_terms and not shares_edge)
+    operands = own_src, like_src(dst), edge, widened(proj), like_src(gate), widened(weight)
+    args = _Args._make([*operands, pattern, gate_of_source, act, slope, reduce, backends.chosen()])
+    out = (_signed_op if with_signs else _op)(args)[0]
     assert out is not None
     return out.flatten(1)
+
+
+def _operand(tensor: Tensor, dtype: torch.dtype, copies: bool) -> Tensor:
+    if tensor.dtype == dtype and not copies:
+        return tensor
+    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 class _Args(NamedTuple):
@@ -120,10 +163,10 @@ class _Args(NamedTuple):
     backend: str
 
 
-def _check_rank(name: str, proj: Tensor) -> None:
-    if not 0 < proj.size(0) <= MAX_PROJECTED_EDGE_DIM:
+def _check_rank(name: str, proj: Tensor, most: int) -> None:
+    if not 0 < proj.size(0) <= most:
         raise ValueError(
-            f"{name} must have 1 to {MAX_PROJECTED_EDGE_DIM} rows, got {list(proj.shape)}; "
+            f"{name} must have 1 to {most} rows, got {list(proj.shape)}; "
             "multiply wider edge features by it first"
         )
 
@@ -153,13 +196,12 @@ def _check(a: _Args) -> None:
         return
     checks.check_beside("src beside proj", a.src, a.src, (sources, 1, width))
     checks.check_beside("proj", a.proj, a.src, (None, width), wide)
-    _check_rank("proj", a.proj)
+    _check_rank("proj", a.proj, MAX_RANK)
     checks.check_beside("edge", a.edge, a.src, (edges, a.proj.size(0)), wide)
 
 
-def _inputs(a: _Args) -> Messages:
-    extreme = {"max": 1, "min": -1}.get(a.reduce, 0)
-    return Messages(*a[:6], a.gate_of_source, a.act, a.slope, extreme)
+def _inputs(a: _Args, with_signs: bool = False) -> Messages:
+    return Messages(*a[:6], a.gate_of_source, a.act, a.slope, _EXTREMES[a.reduce], with_signs)
 
 
 def _outputs(a: _Args) -> list[Output | None]:
@@ -176,12 +218,12 @@ def _counts(by_target: Csr) -> Tensor:
     return by_target.rowptr.diff().clamp_(min=1).view(-1, 1, 1)
 
 
-def _forward(backend: Backend, a: _Args) -> Tensors:
-    csr = _by(backend, a, a.pattern, False)
+def _forward(backend: Backend, a: _Args, with_signs: bool = False) -> Tensors:
+    csr, inputs = _by(backend, a, a.pattern, False), _inputs(a, with_signs)
     if a.reduce != "mean":
-        return backend.messages(csr, _inputs(a), a.src.dtype)
-    total = backend.messages(csr, _inputs(a), wide_dtype(a.src.dtype))[0]
-    return cast(total / _counts(csr), a.src.dtype), None, None
+        return backend.messages(csr, inputs, a.src.dtype)
+    total, signs, _ = backend.messages(csr, inputs, wide_dtype(a.src.dtype))
+    return cast(total / _counts(csr), a.src.dtype), signs, None
 
 
 def _portable(a: _Args) -> Tensors:
@@ -194,12 +236,22 @@ def _portable(a: _Args) -> Tensors:
 def _backward(
     backend: Backend, a: _Args, outputs: Tensors, grads: Tensors, needs: Collection[str]
 ) -> Grads:
-    (grad,), (best, ties), inputs, pattern = grads, outputs, _inputs(a), looked_up(a.pattern)
+    (grad,), (best, ties), inputs = grads, outputs, _inputs(a)
     assert grad is not None
-    if not inputs.extreme:
-        best = None
-    elif ties is not None:
-        grad = grad / ties
+    if inputs.extreme and ties is not None:
+        return _passes(backend, a, inputs, grad / ties, best, needs)
+    return _passes(backend, a, inputs, grad, None, needs)
+
+
+def _passes(
+    backend: Backend,
+    a: _Args,
+    inputs: Messages,
+    grad: Tensor,
+    kept: Tensor | None,
+    needs: Collection[str],
+) -> Grads:
+    pattern = looked_up(a.pattern)
     if a.reduce == "mean":
         grad = cast(grad, wide_dtype(grad.dtype)) / _counts(_by(backend, a, pattern, False))
     of_side = {True: {"src"}, False: {"dst"}}
@@ -213,7 +265,7 @@ def _backward(
         }
         if wanted:
             csr = _by(backend, a, pattern, by_source)
-            found = backend.messages_backward(csr, by_source, inputs, grad, best, wanted)
+            found = backend.messages_backward(csr, by_source, inputs, grad, kept, wanted)
             result |= {name: getattr(found, field) for field, name in wanted.items()}
     return result
 
@@ -229,5 +281,67 @@ _op = register(
         portable=_portable,
         differentiable=1,
         saved_outputs=[1, 2],
+        unsaved=lambda a, needs: _inputs(a).unread(needs),
+    )
+)
+
+
+def _takes_signs(inputs: Messages) -> bool:
+    return (
+        inputs.act in ("relu", "leaky_relu")
+        and inputs.edge is not None
+        and inputs.proj is None
+        and inputs.gate is None
+        and not inputs.extreme
+    )
+
+
+def _check_signed(a: _Args) -> None:
+    _check(a)
+    if not _takes_signs(_inputs(a)):
+        raise ValueError(
+            "signed_messages takes act 'relu' or 'leaky_relu', reduce 'sum' or 'mean', "
+            "an edge, and neither proj nor gate"
+        )
+
+
+def _signed_outputs(a: _Args) -> list[Output | None]:
+    signs = _inputs(a).shape_of_signs(count_edges(a.pattern))
+    return [_outputs(a)[0], Output((0,), a.src.dtype), Output(signs, torch.uint8)]
+
+
+def _signed_forward(backend: Backend, a: _Args) -> Tensors:
+    out, signs, _ = _forward(backend, a, with_signs=True)
+    return out, a.src.new_empty(0), signs
+
+
+def _signed_backward(
+    backend: Backend, a: _Args, outputs: Tensors, grads: Tensors, needs: Collection[str]
+) -> Grads:
+    """The empty output links these gradients to the arguments, though none of those is saved.
+
+    So a second derivative by them is 0, as it is for torch's ReLU, and not an error.
+    """
+    grad, (link, signs) = grads[0], outputs
+    if grad is None:
+        grad = a.src.new_zeros(a.pattern.num_targets, *a.src.shape[1:])
+    if link is not None and torch.is_grad_enabled():
+        grad = grad + link.sum()
+    return _passes(backend, a, _inputs(a, with_signs=True), grad, signs, needs)
+
+
+_signed_op = register(
+    Op(
+        "signed_messages",
+        _Args,
+        check=_check_signed,
+        outputs=_signed_outputs,
+        forward=_signed_forward,
+        backward=_signed_backward,
+        portable=_portable,
+        differentiable=2,
+        saved_outputs=[1, 2],
+        unsaved=lambda a, needs: _inputs(a, with_signs=True).unread(needs),
+        piecewise_linear=True,
     )
 )

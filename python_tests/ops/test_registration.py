@@ -55,6 +55,12 @@ CALLS = {
         act="tanh",
         reduce="mean",
     ),
+    "signed_messages": lambda: nk.ops.edge_aggregate(
+        leaf(12, 11), leaf(12, 11), INDEX, edge_attr=leaf(EDGES, 11) - 1, reduce="mean"
+    ),
+    "messages linear": lambda: nk.ops.edge_aggregate(
+        leaf(12, 5), leaf(12, 5), INDEX, edge_attr=leaf(EDGES, 5), act=None
+    ),
     "skip_mix": lambda: mix(leaf(12, 5), leaf(12, 5), leaf(12, 5), leaf(1, 10), relu=True),
     "skip_mix fixed": lambda: nk.ops.skip_mix(leaf(12, 5), leaf(12, 5), leaf(12, 5), 0.3),
     "edge_dot": lambda: nk.ops.edge_dot(leaf(12, 2, 3), leaf(12, 2, 3), INDEX),

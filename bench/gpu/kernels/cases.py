@@ -154,6 +154,22 @@ def messages(
     return Call(_messages_and_backward, (graph, inputs, grad_out))
 
 
+def _messages_and_slopes(backend, graph, inputs, grad_out):
+    out, signs, _ = backend.messages(graph[0], inputs, grad_out.dtype)
+    spoiled = {name: getattr(inputs, name) * torch.nan for name in ("src", "dst", "edge")}
+    inputs = inputs._replace(**spoiled)
+    by_source = backend.messages_backward(graph[1], True, inputs, grad_out, signs, ["own", "edge"])
+    by_target = backend.messages_backward(graph[0], False, inputs, grad_out, signs, ["own"])
+    return out, *by_source, *by_target
+
+
+def messages_by_slope(graph, heads, channels, dtype=torch.float32, act="relu"):
+    """A backward pass that must read no term of the sum."""
+    _, inputs, grad_out = messages(graph, heads, channels, dtype, act="relu", edge="full").args
+    inputs = inputs._replace(act=act, with_signs=act != "identity")
+    return Call(_messages_and_slopes, (graph, inputs, grad_out))
+
+
 def _attention_and_backward(backend, graph, inputs, bias, addend, grad_out, grad_weights):
     with_weights = grad_weights is not None
     out, stats, weights = backend.attention(

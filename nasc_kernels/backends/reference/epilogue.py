@@ -28,6 +28,16 @@ def _bit_values(device: torch.device) -> Tensor:
     return (1 << torch.arange(8, device=device)).to(torch.uint8)
 
 
+def to_bits(flags: Tensor) -> Tensor:
+    """Eight of the last axis's booleans a byte, lowest bit first."""
+    octets = torch.nn.functional.pad(flags, (0, -flags.size(-1) % 8)).unflatten(-1, (-1, 8))
+    return (octets * _bit_values(flags.device)).sum(-1, dtype=torch.uint8)
+
+
+def from_bits(bits: Tensor, width: int) -> Tensor:
+    return (bits[..., None] & _bit_values(bits.device)).flatten(-2)[..., :width] != 0
+
+
 def epilogue(
     y: Tensor,
     bias: Tensor | None,
@@ -47,8 +57,7 @@ def epilogue(
             passes = passes & kept(dropout, torch.arange(rows, device=y.device), width)
             out = out * dropout.scale
         out = torch.where(passes, out, 0.0)
-        octets = torch.nn.functional.pad(passes, (0, -width % 8)).unflatten(1, (-1, 8))
-        bits = (octets * _bit_values(y.device)).sum(2, dtype=torch.uint8)
+        bits = to_bits(passes)
     if mix is not None:
         out = out + skip_term(mix)
     return out.to(out_dtype), bits
@@ -57,7 +66,7 @@ def epilogue(
 def epilogue_backward(
     grad_out: Tensor, bits: Tensor, scale: float, out_dtype: torch.dtype
 ) -> Tensor:
-    passes = (bits[:, :, None] & _bit_values(bits.device)).flatten(1)[:, : grad_out.size(1)] != 0
+    passes = from_bits(bits, grad_out.size(1))
     return torch.where(passes, grad_out.to(wide_dtype(grad_out.dtype)) * scale, 0.0).to(out_dtype)
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from nasc_kernels.backends.interface import Csr, MessageGrads, Messages, wide_dtype
 from nasc_kernels.backends.reference.csr import entry_rows
+from nasc_kernels.backends.reference.epilogue import from_bits, to_bits
 from nasc_kernels.backends.reference.propagate import sum_by
 
 
@@ -35,8 +36,8 @@ def terms(
         z = z + pick(inputs.edge, ids)
     elif inputs.edge is not None and inputs.proj is not None:
         # A matrix product might round an edge differently in another order of the edges.
-        for feature, row in zip(pick(inputs.edge, ids).T, inputs.proj, strict=True):
-            z = z + feature[:, None, None] * row
+        pairs = zip(pick(inputs.edge, ids).T, inputs.proj, strict=True)
+        z = z + sum(feature[:, None, None] * row for feature, row in pairs)
     gate_rows = sources if inputs.gate_of_source else targets
     gate = 1.0 if inputs.gate is None else pick(inputs.gate, gate_rows)
     return z, gate, 1.0 if inputs.weight is None else pick(inputs.weight, ids).unsqueeze(2)
@@ -49,7 +50,11 @@ def messages(
     z, gate, weight = terms(inputs, csr.col, rows, csr.ids)
     values = activate(z, inputs.act, inputs.slope) * gate * weight
     if not inputs.extreme:
-        return sum_by(rows, values, csr.num_rows).to(out_dtype), None, None
+        signs = None
+        if inputs.with_signs:
+            assert csr.ids is not None
+            signs = to_bits(_passes(z, inputs))[csr.ids.argsort()]
+        return sum_by(rows, values, csr.num_rows).to(out_dtype), signs, None
     best = values.new_zeros(csr.num_rows, *values.shape[1:]).scatter_reduce(
         0,
         rows[:, None, None].expand_as(values),
@@ -58,7 +63,7 @@ def messages(
         include_self=False,
     )
     ties = sum_by(rows, (values == best[rows]).to(best.dtype), csr.num_rows) + (best == 0)
-    return best.to(out_dtype, copy=True), best.detach(), ties.clamp(min=1)
+    return best.to(out_dtype, copy=True), best.detach(), ties
 
 
 def messages_backward(
@@ -66,20 +71,26 @@ def messages_backward(
     by_source: bool,
     inputs: Messages,
     grad_out: Tensor,
-    best: Tensor | None,
+    kept: Tensor | None,
     needs: Collection[str],
 ) -> MessageGrads:
     rows = entry_rows(csr)
     sources, targets = (rows, csr.col) if by_source else (csr.col, rows)
-    z, gate, weight = terms(inputs, sources, targets, csr.ids)
-    act, grad = activate(z, inputs.act, inputs.slope), grad_out.to(z.dtype)[targets]
-    if best is not None:
-        # The best of these very values, since torch may round an activation by its position.
-        values, how = act * gate * weight, "amax" if inputs.extreme > 0 else "amin"
-        index = targets.long()[:, None, None].expand_as(values)
-        best = best.scatter_reduce(0, index, values, how, include_self=False)
-        grad = torch.where(values == best[targets], grad, 0)
-    dz = grad * weight * gate * _derivative(z, act, inputs)
+    grad = grad_out.to(wide_dtype(inputs.src.dtype))[targets]
+    if inputs.unread(needs):
+        dz = grad if inputs.weight is None else grad * inputs.weight[csr.ids].unsqueeze(2)
+        if kept is not None:
+            dz = _by_sign(dz, from_bits(kept[csr.ids], grad.size(2)), inputs)
+    else:
+        z, gate, weight = terms(inputs, sources, targets, csr.ids)
+        act = activate(z, inputs.act, inputs.slope)
+        if inputs.extreme and kept is not None:
+            # The best of these very values, since torch may round an activation by its position.
+            values, how = act * gate * weight, "amax" if inputs.extreme > 0 else "amin"
+            index = targets.long()[:, None, None].expand_as(values)
+            best = kept.scatter_reduce(0, index, values, how, include_self=False)
+            grad = grad * (values == best[targets])
+        dz = _through_activation(grad * weight * gate, z, act, inputs)
 
     def by_id(by_entry: Tensor, like: Tensor | None) -> Tensor:
         assert csr.ids is not None
@@ -99,13 +110,22 @@ def messages_backward(
     return MessageGrads(own, gate_grad, edge, proj, weight_grad)
 
 
-def _derivative(z: Tensor, act: Tensor, inputs: Messages) -> Tensor | float:
-    if inputs.act == "relu":
-        return (~(z <= 0)).to(z.dtype)
-    if inputs.act == "leaky_relu":
-        return torch.full_like(z, inputs.slope).masked_fill(z > 0, 1)
+def _passes(z: Tensor, inputs: Messages) -> Tensor:
+    """Where the slope is 1. As in torch, that includes NaN for ReLU but not for LeakyReLU."""
+    return ~(z <= 0) if inputs.act == "relu" else z > 0
+
+
+def _by_sign(grad: Tensor, passes: Tensor, inputs: Messages) -> Tensor:
+    """ReLU stops even an infinite gradient."""
+    return torch.where(passes, grad, 0.0 if inputs.act == "relu" else grad * inputs.slope)
+
+
+def _through_activation(grad: Tensor, z: Tensor, act: Tensor, inputs: Messages) -> Tensor:
+    if inputs.act in ("relu", "leaky_relu"):
+        return _by_sign(grad, _passes(z, inputs), inputs)
     if inputs.act == "sigmoid":
-        return act * (-z).sigmoid()
+        low = (-z.abs()).sigmoid()
+        return grad * (low * (1 - low))
     if inputs.act == "silu":
-        return z.sigmoid() * (1 + z * (-z).sigmoid())
-    return 1 - act * act if inputs.act == "tanh" else 1.0
+        return grad * (z.sigmoid() * (1 + z * (-z).sigmoid()))
+    return grad * (1 - act * act) if inputs.act == "tanh" else grad

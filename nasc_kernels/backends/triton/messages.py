@@ -5,6 +5,7 @@ and how many edges have it. Backward recomputes the messages and compares, so th
 compiled without fused multiply-adds, which the compiler could place differently in each.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -29,16 +30,18 @@ from nasc_kernels.backends.triton.tiles import Tile, tile_for
 
 def message_tile(kernel: str, inputs: Messages) -> Tile:
     _, heads, channels = inputs.src.shape
-    tile = tile_for(kernel, inputs.src.dtype, heads, channels, True)
+    tile = tile_for(kernel, inputs.src.dtype, heads, channels, True, 8 if inputs.with_signs else 1)
     edges = tile.edges if inputs.proj is None else 1  # A projection is unrolled too.
     return tile._replace(edges=edges, has_options=True, is_exact=True)
 
 
-def message_arguments(csr: Csr, inputs: Messages) -> tuple[Any, ...]:
+def message_arguments(
+    csr: Csr, inputs: Messages, unread: Collection[str], signs: Tensor | None
+) -> tuple[Any, ...]:
     """The arguments from `col_ptr` to `EXTREME` that both kernels start with."""
     rank = 0 if inputs.proj is None else inputs.proj.size(0)
     options = float(inputs.slope), inputs.gate_of_source, rank, inputs.act, inputs.extreme
-    return csr.col, csr.ids, *inputs[:6], *options
+    return csr.col, csr.ids, *inputs.operands(unread), signs, *options
 
 
 @triton.jit
@@ -70,13 +73,44 @@ def edge_term(
     TILE: tl.constexpr,
 ) -> tl.tensor:
     _, _, column, in_row = columns
-    if proj_ptr is not None:
+    if proj_ptr is not None:  # Summed apart, or each product would be rounded at the size of z.
+        term = tl.full(z.shape, 0.0, tl.float32)
         for k in tl.static_range(RANK):
             feature = load(edge_ptr + edge * RANK + k, live)
-            z = tl.fma(feature, load(proj_ptr + k * TILE.width + column, in_row), z)
+            term = tl.fma(feature, load(proj_ptr + k * TILE.width + column, in_row), term)
+        z += term
     elif edge_ptr is not None:
         z += load(edge_ptr + edge * TILE.width + column, live & in_row)
     return z
+
+
+@triton.jit
+def head_signs(
+    signs_ptr: tl.tensor, edge: tl.tensor, head: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    return signs_ptr + (edge * TILE.heads + head) * ((TILE.channels + 7) // 8)
+
+
+@triton.jit
+def _store_signs(ptrs: tl.tensor, passes: tl.tensor, live: tl.tensor, TILE: tl.constexpr) -> None:
+    bits = passes.to(tl.int32) << (tl.arange(0, TILE.block_channels)[None, :] & 7)
+    octets = tl.sum(tl.reshape(bits, (TILE.block_rows, TILE.block_channels // 8, 8)), 2)
+    octet = tl.arange(0, TILE.block_channels // 8)[None, :]
+    tl.store(ptrs + octet, octets.to(tl.uint8), mask=live & (8 * octet < TILE.channels))
+
+
+@triton.jit
+def _sigmoids(z: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """sigmoid(z), sigmoid(-z) and the lesser of them, each accurate where it is small.
+
+    A GPU's quick exponential loses a digit for each of its argument's, so it gets only a remainder.
+    """
+    x = tl.where(tl.abs(z) > 200.0, -200.0, -tl.abs(z))
+    n = tl.floor(x * 1.44269504 + 0.5)
+    small = tl.exp2(n) * tl.exp(x - n * 0.693359375 + n * 2.12194440e-4)
+    high = tl.div_rn(tl.full(z.shape, 1.0, tl.float32), 1.0 + small)
+    low = small * high
+    return tl.where(z < 0, low, high), tl.where(z < 0, high, low), low
 
 
 @triton.jit
@@ -89,14 +123,18 @@ def activate(z: tl.tensor, slope: tl.tensor, ACT: tl.constexpr) -> tuple[tl.tens
         derivative = tl.where(z > 0, derivative, slope)
         act = z * derivative
     elif ACT == "sigmoid":
-        act = tl.sigmoid(z)
-        derivative = act * tl.sigmoid(-z)
+        act, down, low = _sigmoids(z)
+        derivative = low * (1.0 - low)
     elif ACT == "silu":
-        act, derivative = z * tl.sigmoid(z), tl.sigmoid(z) * (1.0 + z * tl.sigmoid(-z))
+        up, down, low = _sigmoids(z)
+        act, derivative = z * up, up * (1.0 + z * down)
     elif ACT == "tanh":
-        up, down, s = tl.sigmoid(z + z), tl.sigmoid(-z - z), z * z
-        series = z * (1.0 - s * (1 / 3 - s * (2 / 15 - s * (17 / 315))))
-        act, derivative = tl.where(s < 0.04, series, up - down), 4.0 * up * down
+        up, down, low = _sigmoids(z + z)
+        s = z * z  # Near 0 the sigmoids would cancel. The fit is that of messages.cpp.
+        series = -0.0537245666 + s * (0.020588653 - s * 0.0056474593)
+        series = z + z * s * (-0.333332753 + s * (0.133312635 + s * series))
+        act = tl.where(s < 0.4, series, tl.where(z < 0, 2.0 * up - 1.0, 1.0 - 2.0 * down))
+        derivative = tl.where(s < 0.4, 1.0 - act * act, 4.0 * low * (1.0 - low))
     return act, derivative
 
 
@@ -111,6 +149,7 @@ def _messages_kernel(
     proj_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    signs_ptr: tl.tensor,
     slope: tl.tensor,
     GATE_OF_SOURCE: tl.constexpr,
     RANK: tl.constexpr,
@@ -156,7 +195,10 @@ def _messages_kernel(
                     value = edge_term(
                         value, ids[e], live[e], columns, edge_ptr, proj_ptr, RANK, TILE
                     )
-                    value, _slope = activate(value, slope, ACT)
+                    value, derivative = activate(value, slope, ACT)
+                    if signs_ptr is not None:
+                        sign_ptrs = head_signs(signs_ptr, ids[e], head, TILE)
+                        _store_signs(sign_ptrs, derivative == 1.0, live[e], TILE)
                     if gate_ptr is not None:
                         value *= gates[e]
                     if weight_ptr is not None:
@@ -185,18 +227,22 @@ def _messages_kernel(
     if EXTREME != 0:
         total = tl.where(ties > 0, total * EXTREME, 0.0)
         tl.store(best_ptr + offsets, total, mask=mask)
-        tl.store(ties_ptr + offsets, tl.where(total == 0, ties + 1.0, ties), mask=mask)
+        ties = tl.where(total != total, 0.0, tl.where(total == 0, ties + 1.0, ties))
+        tl.store(ties_ptr + offsets, ties, mask=mask)
     tl.store(out_ptr + offsets, total, mask=mask)
 
 
 def messages(
     csr: Csr, inputs: Messages, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    schedule, best, ties = schedule_of(csr), None, None
+    schedule, best, ties, signs = schedule_of(csr), None, None, None
     out = inputs.src.new_empty((csr.num_rows, *inputs.src.shape[1:]), dtype=out_dtype)
     if inputs.extreme:
         best, ties = (torch.empty_like(out, dtype=torch.float32) for _ in range(2))
-    args = (*message_arguments(csr, inputs), schedule.scratch(2, *out.shape[1:]), out, best, ties)
+    if inputs.with_signs:
+        signs = out.new_empty(inputs.shape_of_signs(csr.num_ids), dtype=torch.uint8)
+    pieces = schedule.scratch(2, *out.shape[1:])
+    args = (*message_arguments(csr, inputs, (), signs), pieces, out, best, ties)
     tile, merge_tile = message_tile("messages", inputs), message_tile("merge", inputs)
     launch_rows(_messages_kernel, schedule, tile, merge_tile, *args)
-    return out, best, ties
+    return out, best if signs is None else signs, ties

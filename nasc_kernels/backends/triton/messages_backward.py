@@ -1,10 +1,11 @@
 """One pass of the messages' backward, over the targets or over the sources.
 
-    g = grad_out[i], or 0 if m is not the extreme        dz = g weight gate act'(z)
+    g = grad_out[i], times 0 if m is not the extreme     dz = g weight gate act'(z)
     d own = sum of dz       d gate = sum of g weight act(z)       d weight = g . act(z) gate
 
 `d edge` is dz, or its product with the projection. A program owns every so-many-th tile of work
-items and a block of whole heads, and leaves partial sums for the projection.
+items and a block of whole heads, and leaves partial sums for the projection. Without `src` it does
+not recompute z: the slope is then 1, or follows from forward's signs.
 """
 
 from collections.abc import Collection
@@ -28,6 +29,7 @@ from nasc_kernels.backends.triton.messages import (
     activate,
     edge_term,
     end_rows,
+    head_signs,
     message_arguments,
     message_tile,
 )
@@ -51,6 +53,12 @@ def _store_sum(
         tl.store(out_ptr + row * TILE.width + column, total, mask=(row >= 0) & (slot < 0) & in_row)
 
 
+@triton.jit
+def _load_signs(ptrs: tl.tensor, mask: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    channel = tl.arange(0, TILE.block_channels)[None, :]
+    return ((tl.load(ptrs + channel // 8, mask, 0).to(tl.int32) >> (channel & 7)) & 1) != 0
+
+
 @triton.jit(do_not_specialize=["num_tiles"])
 def _messages_backward_kernel(
     table_ptr: tl.tensor,
@@ -62,6 +70,7 @@ def _messages_backward_kernel(
     proj_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    signs_ptr: tl.tensor,
     slope: tl.tensor,
     GATE_OF_SOURCE: tl.constexpr,
     RANK: tl.constexpr,
@@ -88,7 +97,7 @@ def _messages_backward_kernel(
     while index < num_tiles:
         start, length, row, slot, longest = load_items(table_ptr, index, TILE)
         offsets, is_read = row * TILE.width + column, (length > 0) & in_row
-        own_src = load(src_ptr + offsets, is_read) if BY_SOURCE else None
+        own_src = load(src_ptr + offsets, is_read) if BY_SOURCE and src_ptr is not None else None
         own_grad = None if BY_SOURCE else load(grad_ptr + offsets, is_read)
         own_dst = None if BY_SOURCE or dst_ptr is None else load(dst_ptr + offsets, is_read)
         own_best = None if BY_SOURCE or EXTREME == 0 else load(best_ptr + offsets, is_read)
@@ -102,7 +111,8 @@ def _messages_backward_kernel(
         while done < longest:
             entries, live = next_edges(start, length, done, TILE)
             others, ids = look_up(col_ptr, entries, live), look_up(ids_ptr, entries, live)
-            src = end_rows(src_ptr, own_src, others, live, columns, TILE)
+            if src_ptr is not None:
+                src = end_rows(src_ptr, own_src, others, live, columns, TILE)
             grad = end_rows(grad_ptr, own_grad, others, live, columns, TILE)
             if dst_ptr is not None:
                 dst = end_rows(dst_ptr, own_dst, others, live, columns, TILE)
@@ -114,17 +124,19 @@ def _messages_backward_kernel(
                 weights = gather(weight_ptr + head, in_heads, ids, live, TILE.heads)
             for e in tl.static_range(len(live)):
                 if done + e < longest:
-                    z, is_real = src[e], live[e] & in_row
-                    if dst_ptr is not None:
-                        z += dst[e]
-                    z = edge_term(z, ids[e], live[e], columns, edge_ptr, proj_ptr, RANK, TILE)
-                    act, derivative = activate(z, slope, ACT)
-                    value, g = act, grad[e]
-                    if gate_ptr is not None:
-                        value, derivative = act * gates[e], derivative * gates[e]
+                    g, is_real = grad[e], live[e] & in_row
+                    if src_ptr is not None:
+                        z = src[e] if dst_ptr is None else src[e] + dst[e]
+                        z = edge_term(z, ids[e], live[e], columns, edge_ptr, proj_ptr, RANK, TILE)
+                        act, derivative = activate(z, slope, ACT)
+                        value = act if gate_ptr is None else act * gates[e]
+                    elif signs_ptr is not None:
+                        sign_ptrs = head_signs(signs_ptr, ids[e], head, TILE)
+                        passes = _load_signs(sign_ptrs, is_real, TILE)
+                        derivative = tl.where(passes, 1.0, 0.0 if ACT == "relu" else slope)
                     if EXTREME != 0:
                         message = value if weight_ptr is None else value * weights[e]
-                        g = tl.where(message == best[e], g, 0.0)
+                        g *= tl.where(message == best[e], 1.0, 0.0)
                     if to_weight_ptr is not None:
                         dot = tl.sum(tl.where(is_real, g * value, 0.0), 1, keep_dims=True)
                         tl.store(
@@ -132,9 +144,15 @@ def _messages_backward_kernel(
                         )
                     if weight_ptr is not None:
                         g *= weights[e]
-                    dz = tl.where(is_real, g * derivative, 0.0)
+                    if gate_ptr is not None:
+                        to_gate += tl.where(is_real, g * act, 0.0)
+                        g *= gates[e]
+                    if ACT == "relu":  # It stops even an infinite gradient.
+                        g = tl.where(derivative != 0, g, 0.0)
+                    elif ACT != "identity":
+                        g *= derivative
+                    dz = tl.where(is_real, g, 0.0)
                     to_own += dz
-                    to_gate += tl.where(is_real, g * act, 0.0)
                     if proj_ptr is not None:
                         updated: tl.tuple = ()
                         for k in tl.static_range(RANK):
@@ -163,7 +181,7 @@ def messages_backward(
     by_source: bool,
     inputs: Messages,
     grad_out: Tensor,
-    best: Tensor | None,
+    kept: Tensor | None,
     needs: Collection[str],
 ) -> MessageGrads:
     schedule, tile = schedule_of(csr), message_tile("messages_backward", inputs)
@@ -176,7 +194,9 @@ def messages_backward(
         programs = summing_programs(num_tiles, tile, tile.items * grads.proj.numel())
         sums = grads.proj.new_empty((programs * tile.items, *grads.proj.shape))
     pieces = [None if grad is None else schedule.scratch(tile.width) for grad in grads[:2]]
-    args = (*message_arguments(csr, inputs), by_source, grad_out, best, *pieces, *grads[:3], sums)
+    best, signs = (None, kept) if inputs.with_signs else (kept, None)
+    shared = message_arguments(csr, inputs, inputs.unread(needs), signs)
+    args = (*shared, by_source, grad_out, best, *pieces, *grads[:3], sums)
     launch(
         _messages_backward_kernel, programs, tile, schedule.items, *args, grads.weight, num_tiles
     )

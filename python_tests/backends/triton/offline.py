@@ -54,6 +54,7 @@ def bf16(graph):
 def message_forms(graph):
     yield cases.messages(graph, 4, 32)
     yield cases.messages(graph, 1, 47, torch.bfloat16, 1, "tanh", "dst", 3)
+    yield cases.messages_by_slope(graph, 1, 128)
 
 
 def edge_options(graph):
@@ -117,6 +118,7 @@ def widths(graph):
     yield cases.attention(graph, 4, 32, torch.bfloat16, torch.float32, p=0.5, extras=True)
     yield cases.attention(graph, 4, 32, edge="full")
     yield cases.attention(graph, 4, 32, edge=16)
+    yield cases.messages(graph, 1, 128, act="relu", edge=17)
 
 
 SUITES = {

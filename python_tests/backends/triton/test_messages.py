@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("few_programs")
         (3, 5, "identity", None, None),
         (8, 8, "relu", "src", "full"),
         (1, 47, "leaky_relu", "dst", 3),
-        (1, 1, "sigmoid", "src", 16),
+        (1, 1, "sigmoid", "src", 17),
         (2, 716, "tanh", None, "full"),
         (1, 8, "silu", "dst", None),
     ],
@@ -24,6 +24,22 @@ def test_forms(heads, channels, act, gate, edge, extreme):
     assert_matches_reference(
         cases.messages(graph, heads, channels, torch.float32, extreme, act, gate, edge)
     )
+
+
+@pytest.mark.parametrize(
+    ("heads", "channels", "dtype", "act"),
+    [
+        (1, 128, torch.float32, "relu"),
+        (3, 5, torch.float32, "leaky_relu"),
+        (1, 1, torch.float32, "relu"),
+        (2, 716, torch.float32, "leaky_relu"),
+        (1, 47, torch.bfloat16, "relu"),
+        (2, 12, torch.float32, "identity"),
+    ],
+)
+def test_backward_without_the_terms(heads, channels, dtype, act):
+    graph = cases.hub_graph(loops=False)
+    assert_matches_reference(cases.messages_by_slope(graph, heads, channels, dtype, act))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
