@@ -333,8 +333,11 @@ class Backend(Hashable, Protocol):
         `seeds` are unchecked int64 ids. Back ends draw alike, but not the same edges.
         """
 
-    def same_contents(self, tensor: Tensor, copy: Tensor) -> bool:
-        """Whether a tensor equals a contiguous copy of its shape, perhaps narrowed to int32."""
+    def same_contents(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
+        """Whether each tensor equals a contiguous copy of its shape, perhaps in another int dtype.
+
+        There are at most three pairs, and one wait for a device serves them all.
+        """
 
     def propagate(
         self,

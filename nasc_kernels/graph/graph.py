@@ -37,28 +37,14 @@ class Graph:
             if num_nodes is None and None not in edge_index.sparse_size():
                 num_nodes = edge_index.sparse_size()
             edge_index = edge_index.as_tensor()
-        check_edge_index(edge_index)
-        if edge_index.is_meta or not has_memory(edge_index):
-            kind = "on the meta device" if edge_index.is_meta else "batched, fake or wrapped"
-            raise ValueError(f"edge_index is {kind}, so it has no indices to check")
         sizes = None if num_nodes is None else as_sizes("num_nodes", num_nodes)
-        with outside_modes():  # A graph made in inference may be used in training.
-            # This waits for the device, so the copy is then ready for any stream.
-            survey = backend_for(edge_index).survey(edge_index, sizes)
-        lowest, highest = survey.lowest, survey.highest
-        if sizes is None:
-            sizes = (min(max(highest) + 1, MAX_NODES),) * 2
-        for side in (0, 1):
-            if lowest[side] < 0 or highest[side] >= sizes[side]:
-                index = lowest[side] if lowest[side] < 0 else highest[side]
-                raise IndexError(
-                    f"edge_index[{side}] holds the index {index}, outside the range "
-                    f"[0, {sizes[side]}) of nodes"
-                )
-        self._own(survey, sizes)
+        self._own(*_check_indices(edge_index, sizes))
+        self._enrol()
 
     def _own(self, survey: Survey, sizes: tuple[int, int]) -> None:
         self._survey, self._edges, self._sizes, self._store = survey, survey.edges, sizes, Store()
+
+    def _enrol(self) -> None:
         if self._edges.numel() and not self._edges.is_meta:
             _owners[self._edges.device, self._edges.data_ptr()] = self
 
@@ -149,10 +135,20 @@ class Graph:
         )
 
 
+def surveyed(edge_index: Tensor, sizes: tuple[int, int]) -> Graph:
+    """A graph for the cache, whose sizes are a tensor's. Compiled code never gets its edges."""
+    if sizes[0] > MAX_NODES or sizes[1] > MAX_NODES:
+        as_sizes("num_nodes", sizes)
+    graph = object.__new__(Graph)
+    graph._own(*_check_indices(edge_index, sizes))
+    return graph
+
+
 def trusted(survey: Survey, sizes: tuple[int, int], rowptr: Tensor | None = None) -> Graph:
     """A graph of edges that are known to be in range. With `rowptr` they are its CSR by target."""
     graph = object.__new__(Graph)
     graph._own(survey, sizes)
+    graph._enrol()
     if rowptr is not None:
         edges = survey.edges
         graph._store.patterns[1, False, 0] = Csr(rowptr, edges[0], None, sizes[0], edges.size(1))
@@ -192,6 +188,30 @@ def check_edge_index(edge_index: Tensor) -> None:
         raise ValueError(f"edge_index must have shape [2, edges], got {list(edge_index.shape)}")
     if type(shape[1]) is int and not torch.compiler.is_compiling():  # Not a tracer's symbol.
         _check_edge_count(shape[1])
+
+
+def _check_indices(
+    edge_index: Tensor, sizes: tuple[int, int] | None
+) -> tuple[Survey, tuple[int, int]]:
+    check_edge_index(edge_index)
+    if edge_index.is_meta or not has_memory(edge_index):
+        kind = "on the meta device" if edge_index.is_meta else "batched, fake or wrapped"
+        raise ValueError(f"edge_index is {kind}, so it has no indices to check")
+    backend = backend_for(edge_index)
+    with outside_modes():  # A graph made in inference may be used in training.
+        # This waits for the device, so the copy is then ready for any stream.
+        survey = backend.survey(edge_index, sizes)
+    lowest, highest = survey.lowest, survey.highest
+    if sizes is None:
+        sizes = (min(max(highest) + 1, MAX_NODES),) * 2
+    for side in (0, 1):
+        if lowest[side] < 0 or highest[side] >= sizes[side]:
+            index = lowest[side] if lowest[side] < 0 else highest[side]
+            raise IndexError(
+                f"edge_index[{side}] holds the index {index}, outside the range "
+                f"[0, {sizes[side]}) of nodes"
+            )
+    return survey, sizes
 
 
 def _check_index_tensor(name: str, tensor: Tensor) -> None:

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+from torch_geometric import EdgeIndex
 
 from nasc_kernels.graph.graph import Graph
 from nasc_kernels.graph.pattern import for_pyg
-from nasc_kernels.runtime.compat import outside_modes, version_of
+from nasc_kernels.graph.store import view_of
+from nasc_kernels.runtime.compat import (
+    has_memory,
+    in_capture,
+    is_traced,
+    is_untouched,
+    outside_modes,
+    watched,
+)
+from nasc_kernels.runtime.replay import backend_for
 
-_lenders = WeakIdKeyDictionary()
+_loans = WeakIdKeyDictionary()
 
 
 def as_tensors(
@@ -27,12 +38,27 @@ def as_tensors(
     return tuple([_lent(each) for each in args]), {k: _lent(each) for k, each in kwargs.items()}
 
 
+def is_lent(edge_index: Tensor) -> bool:
+    """Whether this tensor came from a `Graph`, whatever it holds now."""
+    return not torch.compiler.is_compiling() and bool(_loans) and edge_index in _loans
+
+
 def lender_of(edge_index: Tensor) -> Graph | None:
-    """The graph that this tensor was lent from, if it has not been changed since."""
-    if torch.compiler.is_compiling() or not _lenders:
+    """The graph that this tensor was lent from, if it still holds that graph's edges.
+
+    A GPU is waited for only if the borrower has written to the tensor, or has taken its address.
+    """
+    if torch.compiler.is_compiling() or not _loans or (loan := _loans.get(edge_index)) is None:
         return None
-    graph, version = _lenders.get(edge_index, (None, None))
-    return graph if graph is not None and version == version_of(edge_index) else None
+    graph, storage, view = loan
+    edges = edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
+    if storage() is not edges.untyped_storage() or view != view_of(edges):
+        return None
+    if is_untouched(edges):
+        return graph
+    if in_capture(edges) or not has_memory(edges):
+        return None
+    return graph if backend_for(edges).same_contents([(edges, graph._edges)])[0] else None
 
 
 def _lent(value: Any) -> Any:
@@ -43,7 +69,10 @@ def _lent(value: Any) -> Any:
     if torch.compiler.is_compiling():
         return for_pyg(value, sized=True)
     with outside_modes():
-        edges = for_pyg(value, sized=True)
-    assert isinstance(edges, Tensor)
-    _lenders[edges] = value, version_of(edges)
+        plain, sizes = value.edge_index, value._sizes
+        # On the CPU a comparison is cheap, and some operations refuse watched memory.
+        if not (plain.is_cpu or is_traced(plain)):
+            plain = watched(plain)
+        edges = plain if sizes[0] == sizes[1] else EdgeIndex(plain, sparse_size=sizes)
+    _loans[edges] = value, weakref.ref(plain.untyped_storage()), view_of(plain)
     return edges

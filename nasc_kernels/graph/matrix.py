@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nasc_kernels.backends.interface import Backend, Form, Weighting, wide_dtype
 from nasc_kernels.graph.cache import note_growth
@@ -22,6 +23,9 @@ from nasc_kernels.runtime.compat import (
     in_transform,
     outside_modes,
 )
+
+# For a copy of constant weights that serves one call: its `weigh`, which backward needs again.
+_weighed = WeakIdKeyDictionary()
 
 
 class Matrix(NamedTuple):
@@ -57,17 +61,20 @@ def make_matrix(
         return Matrix(None, pattern, sym, mean, fill, True)
     check_beside("edge_weight", edge_weight, x, (count_edges(pattern),), FLOATS)
     is_constant = not (edge_weight.requires_grad or in_transform())
-    if isinstance(pattern.edges, Graph):
-        # A replay may bring other weights in the same memory.
-        keep = is_constant and type(edge_weight) in PLAIN_TYPES and not in_capture(edge_weight)
-        if keep:
-            copy = pattern.edges._store.weights_for(edge_weight).snapshot.copy
-            return Matrix(copy, pattern, sym, mean, fill, True)
-    else:
-        # On a GPU, compiled code changes its buffers without a trace in the version counter.
+    if not isinstance(pattern.edges, Graph):
+        # On a GPU, knowing them again would take a second wait.
         is_compiled = torch.compiler.is_dynamo_compiling() and not in_export()
         keep = is_constant and is_compiled and edge_weight.device.type == "cpu"
-    return Matrix(edge_weight.clone(), pattern, sym, mean, fill, keep)
+        return Matrix(edge_weight.clone(), pattern, sym, mean, fill, keep)
+    is_constant = is_constant and type(edge_weight) in PLAIN_TYPES
+    if is_constant and not in_capture(edge_weight):  # A replay may bring others in that memory.
+        kept = pattern.edges._store.weights_for(edge_weight)
+        if kept is not None:
+            return Matrix(kept.copy, pattern, sym, mean, fill, True)
+    copy = edge_weight.clone()
+    if is_constant and sym:
+        _weighed[copy] = {}
+    return Matrix(copy, pattern, sym, mean, fill, False)
 
 
 def check_matrix(matrix: Matrix, x: Tensor) -> None:
@@ -93,13 +100,14 @@ def prepare(
     forms: dict[Hashable, Form] | None = graph._store.forms
     if weight is not None:
         # A program that was traced on constant weights says `keep` whatever it is given.
-        keep = keep and not weight.requires_grad
-        forms = graph._store.weights_for(weight).forms if keep else None
+        kept = graph._store.weights_for(weight) if keep and not weight.requires_grad else None
+        forms = None if kept is None else kept.forms
     if forms is not None and (form := forms.get(key)) is not None:
         return form
-    matrix = matrix._replace(pattern=pattern._replace(edges=graph))
+    if pattern.edges is not graph:
+        matrix = matrix._replace(pattern=pattern._replace(edges=graph))
     if forms is None:
-        return _form(backend, matrix, weighting or weigh(backend, matrix, wide), transposed)
+        return _form(backend, matrix, weighting or _weigh_once(backend, matrix, wide), transposed)
     with outside_modes():
         form = _form(backend, matrix, weigh(backend, matrix, wide), transposed)
     if may_store(graph):
@@ -153,6 +161,19 @@ def weight_gradient(
         of_loops = by_id[num_edges:][ends * is_loop] if pattern.loops == "complete" else 0.0
         grad = torch.where(is_loop, of_loops, grad)
     return grad.to(matrix.edge_weight.dtype, copy=True), weighting
+
+
+def _weigh_once(backend: Backend, matrix: Matrix, dtype: torch.dtype) -> Weighting:
+    copy = matrix.edge_weight
+    known = _weighed.get(copy) if _weighed and not in_transform() else None
+    if known is None:
+        return weigh(backend, matrix, dtype)
+    if (weighting := known.get((backend, dtype))) is None:
+        weighting = weigh(backend, matrix, dtype)
+        # An entry that held its own key would never go.
+        weighting = weighting._replace(weight=None) if weighting.weight is copy else weighting
+        known[backend, dtype] = weighting
+    return weighting._replace(weight=copy) if weighting.weight is None else weighting
 
 
 def _form(backend: Backend, matrix: Matrix, weighting: Weighting, transposed: bool) -> Form:

@@ -12,7 +12,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import to_edge_index
 
-from nasc_kernels.graph.cache import graph_for_csr, graph_for_edge_index
+from nasc_kernels.graph.cache import look_up
 from nasc_kernels.graph.graph import Graph, as_sizes, check_edge_index
 from nasc_kernels.runtime.checks import check_choice
 from nasc_kernels.runtime.compat import in_transform, outside_modes, portable_reason
@@ -49,21 +49,26 @@ def read_edges(
     size: Sizes = None,
     flip: bool = False,
     loops: Loops = "keep",
+    weight: Tensor | None = None,
 ) -> tuple[Pattern, Tensor | None]:
-    """Check edges of any format against the features. Also give the values that `adj_t` stores."""
-    sources, values = x_src.size(0), None
+    """Check edges of any format against the features. Also give the weights for `make_matrix`.
+
+    Those are `weight`, or without it the values that an `adj_t` stores. On a GPU, constant weights
+    keep their preparation only if they pass through here, where one wait proves them and the edges.
+    """
+    sources = x_src.size(0)
     dst_rows = None if x_dst is None else x_dst.size(0)
     if type(edge_index) is Tensor and edge_index.layout == torch.strided and size is None:
         targets = sources if dst_rows is None else dst_rows  # The usual call, in few steps.
     else:
-        if is_adjacency(edge_index):
+        if is_sparse := is_adjacency(edge_index):
             _check_adjacency(edge_index, flip)
         targets = count_targets(edge_index, sources, dst_rows, size, flip, loops != "keep")
-        if is_adjacency(edge_index):
-            edge_index, values = _read_adjacency(edge_index)
+        if is_sparse:
+            edge_index, weight = _read_adjacency(edge_index, weight)
         edge_index = without_size(edge_index)
-    if not isinstance(edge_index, Graph):
-        check_edge_index(edge_index)
+        if not isinstance(edge_index, Graph):
+            check_edge_index(edge_index)
     if edge_index.device != x_src.device:
         raise ValueError(
             f"edge_index is on {edge_index.device} but the features are on {x_src.device}"
@@ -72,14 +77,15 @@ def read_edges(
     edges: Tensor | Graph
     if takes_registered_op(x_src):
         edges = edge_tensor(edge_index)
+        check_edge_index(edges)
     elif isinstance(edge_index, Graph):
         edges = edge_index
     elif in_transform():
         with outside_modes():
-            edges = graph_for_edge_index(torch.func.debug_unwrap(edge_index), sizes)
+            edges, _ = look_up(torch.func.debug_unwrap(edge_index), sizes)
     else:
-        edges = graph_for_edge_index(edge_index, sizes)
-    return Pattern(edges, sources, targets, flip, loops), values
+        edges, weight = look_up(edge_index, sizes, weight)
+    return Pattern(edges, sources, targets, flip, loops), weight
 
 
 def count_targets(
@@ -191,6 +197,8 @@ def count_loops(pattern: Pattern) -> int:
 
 def smaller(a: int, b: int) -> int:
     """`min` of two sizes that stays symbolic for a compiler, and for a tracer's tensors."""
+    if type(a) is int and type(b) is int and not torch.compiler.is_compiling():
+        return min(a, b)
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return typing.cast(int, torch.minimum(torch.as_tensor(a), torch.as_tensor(b)))
     return torch.sym_min(a, b)
@@ -226,14 +234,24 @@ def _check_adjacency(adj_t: Edges, flip: bool) -> None:
         raise TypeError(f"edge_index must be dense or a CSR matrix by target, but {reason}")
 
 
-def _read_adjacency(adj_t: SparseTensor) -> tuple[Tensor | Graph, Tensor | None]:
-    edges: Tensor | Graph
+def _read_adjacency(
+    adj_t: SparseTensor, weight: Tensor | None
+) -> tuple[Tensor | Graph, Tensor | None]:
     if portable_reason():
         edges, values = as_edge_index(adj_t)
-    elif isinstance(adj_t, SparseTensor):
+        return edges, _as_weight(values) if weight is None else weight
+    if isinstance(adj_t, SparseTensor):
         rowptr, col, values = adj_t.csr()
-        edges = graph_for_csr(col, rowptr, col, adj_t.size(1))
+        owner = col
     else:
-        edges = graph_for_csr(adj_t, adj_t.crow_indices(), adj_t.col_indices(), adj_t.size(1))
+        owner, rowptr, col = adj_t, adj_t.crow_indices(), adj_t.col_indices()
         values = adj_t.values()
-    return edges, values if values is None or values.is_floating_point() else values.float()
+    weight = _as_weight(values) if weight is None else weight
+    sizes = adj_t.size(1), rowptr.numel() - 1
+    if in_transform():
+        return look_up(col, sizes, None, rowptr, owner)[0], weight
+    return look_up(col, sizes, weight, rowptr, owner)
+
+
+def _as_weight(values: Tensor | None) -> Tensor | None:
+    return values if values is None or values.is_floating_point() else values.float()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, Csr, Form, Sorting, Weighting
-from nasc_kernels.graph.cache import graph_for_edge_index, note_growth
+from nasc_kernels.graph.cache import look_up, note_growth
 from nasc_kernels.graph.graph import Graph, owner_of
 from nasc_kernels.graph.pattern import Loops, Pattern, count_loops
 from nasc_kernels.graph.streams import follow_last_use
@@ -19,8 +19,7 @@ def graph_of(pattern: Pattern) -> Graph:
         sizes = sizes[::-1] if pattern.flip else sizes
         owner = owner_of(graph)
         if owner is None or owner._sizes != sizes:
-            # Compiled code changes its buffers without counting versions.
-            owner = graph_for_edge_index(graph, sizes, by_contents=True)
+            owner, _ = look_up(graph, sizes)
         graph = owner
     if graph._edges.is_cuda:
         follow_last_use(graph)

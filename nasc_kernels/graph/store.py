@@ -1,10 +1,9 @@
-"""What a `Graph` keeps of its preparation, and how it knows a user's tensor again."""
+"""What a `Graph` keeps of its preparation, with the constant edge weights that it has met."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -16,50 +15,33 @@ from nasc_kernels.runtime.replay import backend_for
 MAX_WEIGHTS = 4  # Vectors a graph, so that layers with different weights do not evict each other.
 
 
-class Snapshot:
-    """A private copy of a tensor, which can tell later whether the tensor is still the same.
-
-    On the CPU the contents are compared. On a GPU that would wait for the device, so the tensor's
-    memory and version counter stand in, unless it has no counter or `by_contents` distrusts it.
-    """
-
-    def __init__(self, tensor: Tensor, copy: Tensor | None = None) -> None:
-        self._storage = weakref.ref(tensor.untyped_storage())
-        self._view = view_of(tensor)
-        self._version = version_of(tensor)
-        self.copy = tensor.clone(memory_format=torch.contiguous_format) if copy is None else copy
-
-    def is_of(self, tensor: Tensor) -> bool:
-        """Whether it was taken of this memory, whatever that holds now."""
-        return self._storage() is tensor.untyped_storage() and self._view == view_of(tensor)
-
-    def is_orphan(self) -> bool:
-        return self._storage() is None
-
-    def matches(self, tensor: Tensor, by_contents: bool = False) -> bool:
-        if not (tensor.is_cpu or by_contents):
-            if not self.is_of(tensor):
-                return False
-            if self._version is not None:
-                return self._version == version_of(tensor)
-        if tensor.shape != self.copy.shape:
-            return False
-        return backend_for(tensor).same_contents(tensor, self.copy)
-
-
 def view_of(tensor: Tensor) -> Hashable:
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-@dataclass(eq=False)
 class Weights:
-    """A constant vector of edge weights, and the matrices that have been made of it."""
+    """A private copy of a constant vector of edge weights, and the matrices that are made of it.
 
-    snapshot: Snapshot
-    forms: dict[Hashable, Form] = field(default_factory=dict)
+    The memory and version of the user's tensor only say which copy is worth comparing it with.
+    Many writes leave them as they were, such as those of a fused optimizer.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self._storage = weakref.ref(weight.untyped_storage())
+        self._view = view_of(weight)
+        self.version = version_of(weight)
+        self.forms: dict[Hashable, Form] = {}
+        with outside_modes():
+            self.copy = weight.clone(memory_format=torch.contiguous_format)
+
+    def is_of(self, weight: Tensor) -> bool:
+        """Whether it was taken of this memory, whatever that holds now."""
+        return self._storage() is weight.untyped_storage() and self._view == view_of(weight)
+
+    def is_orphan(self) -> bool:
+        return self._storage() is None
 
 
-@dataclass(eq=False)
 class Store:
     """A graph's preparation. Only weights are ever dropped, and no CUDA graph reads those.
 
@@ -68,32 +50,51 @@ class Store:
         forms: The patterns as a back end has completed them, with values that need no weights.
         weights: The latest constant weights, the most recently used last.
         streams: The CUDA streams that have used the graph, the latest last.
+        stream_handle: The latest one's, which is quicker to compare.
     """
 
-    patterns: dict[Hashable, Csr] = field(default_factory=dict)
-    forms: dict[Hashable, Form] = field(default_factory=dict)
-    weights: list[Weights] = field(default_factory=list)
-    streams: list[torch.cuda.Stream] = field(default_factory=list)
+    __slots__ = ("forms", "patterns", "stream_handle", "streams", "weights")
 
-    def weights_for(self, weight: Tensor) -> Weights:
-        """The kept weights that equal this tensor, which are made if there are none."""
+    def __init__(self) -> None:
+        self.patterns: dict[Hashable, Csr] = {}
+        self.forms: dict[Hashable, Form] = {}
+        self.weights: list[Weights] = []
+        self.streams: list[torch.cuda.Stream] = []
+        self.stream_handle: object = None
+
+    def weights_for(self, weight: Tensor) -> Weights | None:
+        """The kept weights that are known to equal this tensor, without a wait for its device.
+
+        On the CPU it is compared with each, and kept if it is new. Elsewhere only a private copy,
+        such as the cache hands out, is known again.
+        """
         for kept in self.weights:
-            if kept.snapshot.copy is weight:
+            if kept.copy is weight:
                 return kept
+        if not weight.is_cpu:
+            return None
+        same_contents = backend_for(weight).same_contents
         for kept in self.weights[::-1]:
-            if kept.snapshot.copy.dtype == weight.dtype and kept.snapshot.matches(weight):
-                others = [other for other in self.weights if other is not kept]
-                break
+            if kept.copy.dtype == weight.dtype and same_contents([(weight, kept.copy)])[0]:
+                return self.keep(weight, kept)
+        return self.keep(weight, None)
+
+    def likely_weights(self, weight: Tensor) -> Weights | None:
+        """The kept weights that this tensor equals, unless it was written behind torch's back."""
+        for kept in self.weights:
+            if kept.is_of(weight) and kept.version == version_of(weight):
+                return kept
+        return None
+
+    def keep(self, weight: Tensor, equal: Weights | None) -> Weights:
+        """Note the use of weights that have been found `equal`, or else keep a new copy."""
+        if equal is not None:
+            others = [other for other in self.weights if other is not equal]
         else:
-            with outside_modes():
-                kept = Weights(Snapshot(weight))
-            others = [
-                other
-                for other in self.weights
-                if not (other.snapshot.is_orphan() or other.snapshot.is_of(weight))
-            ]
-        self.weights = [*others, kept][-MAX_WEIGHTS:]
-        return kept
+            equal = Weights(weight)
+            others = [each for each in self.weights if not (each.is_orphan() or each.is_of(weight))]
+        self.weights = [*others, equal][-MAX_WEIGHTS:]
+        return equal
 
     def count_bytes(self) -> int:
         tensors: list[Tensor | None] = []
@@ -101,5 +102,5 @@ class Store:
             tensors += [csr.rowptr, csr.col, csr.ids, *(csr.schedule or ())[:2]]
         tensors += [form.values for form in list(self.forms.values())]
         for kept in self.weights:
-            tensors += [kept.snapshot.copy, *(form.values for form in list(kept.forms.values()))]
+            tensors += [kept.copy, *(form.values for form in list(kept.forms.values()))]
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)

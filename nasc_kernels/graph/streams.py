@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
-from nasc_kernels.runtime.compat import in_capture
-
-if TYPE_CHECKING:
-    from nasc_kernels.graph.graph import Graph
+from nasc_kernels.graph.store import Store
+from nasc_kernels.runtime.compat import in_capture, stream_handle
 
 
-def follow_last_use(graph: Graph) -> None:
+class _Prepared(Protocol):
+    _edges: Tensor
+    _store: Store
+
+
+def follow_last_use(graph: _Prepared) -> None:
     """Order this stream's use of a GPU graph after the last stream's, without a host wait."""
-    current = torch.cuda.current_stream(graph.device)
-    streams = graph._store.streams
+    store, handle = graph._store, stream_handle(graph._edges)
+    if handle == store.stream_handle:
+        return
+    current, streams = torch.cuda.current_stream(graph._edges.device), store.streams
     if not streams:
         streams.append(current)
-        weakref.finalize(graph, _before_reuse, streams).atexit = False
-    elif streams[-1] != current and not in_capture(graph._edges):
+    elif in_capture(graph._edges):
+        return
+    else:
+        if len(streams) == 1:
+            weakref.finalize(graph, _before_reuse, streams).atexit = False
         current.wait_stream(streams[-1])
         streams[:] = [*(stream for stream in streams if stream != current), current]
+    store.stream_handle = handle
 
 
 def _before_reuse(streams: list[torch.cuda.Stream]) -> None:

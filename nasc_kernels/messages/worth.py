@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 
 from nasc_kernels import backends
-from nasc_kernels.graph.lending import lender_of
+from nasc_kernels.graph.lending import is_lent
 
 # Sorting takes more launches than PyG's gather and scatter. Below this many edges times channels,
 # launches are what a GPU waits for.
@@ -51,6 +51,6 @@ def too_small_reason(edge_index: Any, x: Any, node_dim: int) -> str | None:
             and edges < MAX_SPARSE_DEGREE * nodes
             and edges * x.numel() < MIN_SPARSE_ELEMENTS * nodes
         )
-    if not is_small or backends.chosen() != backends.AUTO or lender_of(edge_index) is not None:
+    if not is_small or backends.chosen() != backends.AUTO or is_lent(edge_index):
         return None
     return "the graph is too small to be worth preparing, unless it comes as a Graph"

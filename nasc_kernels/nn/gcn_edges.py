@@ -63,9 +63,10 @@ def gcn_matrix(
     # Normalising takes one set of nodes, but PyG sizes the result by an EdgeIndex that fits x.
     is_sized = isinstance(edge_index, EdgeIndex) and own_size(edge_index)[flip] in (None, x.size(0))
     x_dst = x if normalize and not is_sized else None
-    pattern, stored = read_edges(edge_index, x, x_dst, flip=flip, loops=loops)
+    given = None if has_values else edge_weight
+    pattern, edge_weight = read_edges(edge_index, x, x_dst, None, flip, loops, given)
     if has_values:
-        edge_weight = stored
+        stored = edge_weight
         if stored is None and improved and normalize:
             edge_weight = x.new_ones(count_edges(pattern))
         if stored is not None and loops == "add" and mean:  # PyG merges the two loops of a node.

@@ -45,8 +45,8 @@ def matrix_of(
     kind: Neighbours, x_src: Tensor, x_dst: Tensor | None, edge_index: Edges, weight: Tensor | None
 ) -> Matrix:
     loops: Loops = "complete" if kind.self_loops else "keep"
-    pattern, stored = read_edges(edge_index, x_src, x_dst, None, kind.flip, loops)
-    weight, rows = stored if weight is None else weight, (pattern.num_sources, pattern.num_targets)
+    pattern, weight = read_edges(edge_index, x_src, x_dst, None, kind.flip, loops, weight)
+    rows = pattern.num_sources, pattern.num_targets
     if _is_two_sided(kind, x_dst):
         checks.check_optional("edge_weight", weight, x_src, (count_edges(pattern),), checks.FLOATS)
         weight = _two_sided(edge_tensor(pattern.edges), weight, rows, kind.flip, x_src)

@@ -63,8 +63,8 @@ def nasc_propagate(
     checks.check_norm(norm)
     x_src, x_dst = split_sides(x)
     loops = loops_for(norm, self_loops)
-    pattern, stored = read_edges(without_size(edge_index), x_src, x_dst, loops=loops)
-    weight = stored if edge_weight is None else edge_weight
+    edges = without_size(edge_index)
+    pattern, weight = read_edges(edges, x_src, x_dst, loops=loops, weight=edge_weight)
     matrix = make_matrix(pattern, x_src, weight, sym=norm == "sym", mean=norm == "mean")
     return propagate_with_skip(skip_args(x_src, x_dst, matrix, shares_of(alpha)))
 

@@ -59,24 +59,29 @@ def spmm(
     """
     checks.check_norm(norm)
     checks.check_features("x", x)
-    pattern, stored = read_sized(edge_index, x, num_targets, loops_for(norm, self_loops))
-    weight = stored if edge_weight is None else edge_weight
+    loops = loops_for(norm, self_loops)
+    pattern, weight = read_sized(edge_index, x, num_targets, loops, edge_weight)
     matrix = make_matrix(pattern, x, weight, sym=norm == "sym", mean=norm == "mean")
     return _run(_Args(x, None, None, matrix, 1.0, 1.0, x.dtype, backends.chosen()))
 
 
 def read_sized(
-    edge_index: Edges, x: Tensor, num_targets: int | None, loops: Loops = "keep"
+    edge_index: Edges,
+    x: Tensor,
+    num_targets: int | None,
+    loops: Loops = "keep",
+    weight: Tensor | None = None,
 ) -> tuple[Pattern, Tensor | None]:
     """`read_edges` for a public op, whose caller may state `num_targets`."""
     if num_targets is None:
-        return read_edges(without_size(edge_index), x, loops=loops)
+        return read_edges(without_size(edge_index), x, loops=loops, weight=weight)
     if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         num_targets = as_sizes("num_targets", num_targets)[1]
-    pattern, stored = read_edges(without_size(edge_index), x, size=(None, num_targets), loops=loops)
+    size = None, num_targets
+    pattern, weight = read_edges(without_size(edge_index), x, None, size, False, loops, weight)
     if pattern.num_targets != num_targets:
         raise ValueError(f"num_targets is {num_targets} but adj_t has {pattern.num_targets} rows")
-    return pattern, stored
+    return pattern, weight
 
 
 def loops_for(norm: str | None, self_loops: bool | None) -> Loops:

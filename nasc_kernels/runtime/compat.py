@@ -160,6 +160,30 @@ def in_capture(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def stream_handle(tensor: Tensor) -> object:
+    """Tells the current stream of a tensor's GPU from the others, without building a `Stream`."""
+    if _raw_stream is None or tensor.is_cpu:
+        return torch.cuda.current_stream(tensor.device)
+    return _raw_stream(tensor.get_device())
+
+
+def watched(tensor: Tensor) -> Tensor:
+    """In place of a new tensor, one on the same memory that `is_untouched` can vouch for."""
+    can_watch = hasattr(torch, "_lazy_clone") and hasattr(torch._C, "_is_cow_tensor")
+    return torch._lazy_clone(tensor) if can_watch else tensor
+
+
+def is_untouched(tensor: Tensor) -> bool:
+    """Whether nothing has had the address of a `watched` tensor to write to, in or outside torch.
+
+    Its memory is marked as copy-on-write, and torch drops the mark when it gives out the address.
+    """
+    return hasattr(torch._C, "_is_cow_tensor") and torch._C._is_cow_tensor(tensor)
+
+
 def in_autocast(tensor: Tensor) -> bool:
     if tensor.is_cpu:
         return torch.is_autocast_enabled("cpu")

@@ -66,7 +66,7 @@ def test_changed_weights_are_seen(backend):
         for _ in range(2):
             found = nk.ops.spmm(x, index, norm="sym", edge_weight=weight)
             assert torch.equal(found, nk.ops.spmm(x, index.clone(), norm="sym", edge_weight=weight))
-            (weight.data if weight.is_cpu else weight)[3] += 1
+            weight.data[3] += 1
 
 
 @pytest.mark.parametrize("position", [0, 4097, -1])
@@ -80,29 +80,6 @@ def test_any_one_changed_index_is_seen(position, dtype):
         index.numpy()[1, position] += 2**32
         with pytest.raises(IndexError):
             nk.ops.spmm(x, index)
-
-
-def test_a_changed_rowptr_is_seen():
-    rowptr, col = torch.tensor([0, 2, 2]), torch.tensor([0, 1])
-    assert cache.graph_for_csr(col, rowptr, col, 2).edge_index[1].tolist() == [0, 0]
-    rowptr.numpy()[1] = 1
-    assert cache.graph_for_csr(col, rowptr, col, 2).edge_index[1].tolist() == [0, 1]
-
-
-def test_off_the_cpu_a_snapshot_goes_by_identity_view_and_version():
-    tensor = torch.empty(2, 8, device="meta")
-    snapshot = cache.Snapshot(tensor)
-    assert snapshot.matches(tensor) and snapshot.matches(tensor.view(2, 8))
-    assert not snapshot.matches(tensor[:, :4]) and not snapshot.matches(tensor.clone())
-    assert not snapshot.matches(tensor.add_(1))
-
-
-def test_off_the_cpu_a_tensor_without_a_version_is_compared(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    with torch.inference_mode():
-        inferred = small_graph()
-        snapshot = cache.Snapshot(inferred)
-        assert snapshot.matches(inferred) and not snapshot.matches(inferred.add_(1))
 
 
 def held_bytes():

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import starmap
+
 import torch
 from torch import Tensor
 
@@ -25,7 +28,11 @@ def build(sorting: Sorting, weighting: Weighting | None) -> Form:
     return Form(csr, values)
 
 
-def same_contents(tensor: Tensor, copy: Tensor) -> bool:
+def same_contents(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
+    return list(starmap(_is_same, pairs))
+
+
+def _is_same(tensor: Tensor, copy: Tensor) -> bool:
     if tensor.is_contiguous() and tensor.dtype == copy.dtype:
         return launch("same_bytes", tensor, copy, tensor.nbytes)
     if tensor.is_contiguous() and (tensor.dtype, copy.dtype) == (torch.int64, torch.int32):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -29,8 +31,8 @@ def build(sorting: Sorting, weighting: Weighting | None) -> Form:
     return Form(csr, None if weighting is None else _values(csr, weighting))
 
 
-def same_contents(tensor: Tensor, copy: Tensor) -> bool:
-    return torch.equal(tensor, copy)
+def same_contents(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
+    return torch.stack([(tensor == copy).all() for tensor, copy in pairs]).tolist()
 
 
 def _sort(sorting: Sorting) -> Csr:

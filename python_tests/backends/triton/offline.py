@@ -81,6 +81,8 @@ def preparation(graph):
         sorting = Sorting(side, 0, 3, 3, True, 3, True)
         yield cases.Call(lambda backend, sorting: backend.build(sorting, weighting), (sorting,))
     yield cases.Call(lambda backend: padding.padded(torch.ones(3, 7), tile), ())
+    pairs = [(edges, edges.int()), (edges[0], edges[0]), (torch.ones(3).bfloat16(),) * 2]
+    yield cases.Call(lambda backend: backend.same_contents(pairs), ())
     yield cases.Call(lambda backend: readiness.launch_trial(), ())
     yield cases.Call(_sample, (whole,))
     yield cases.Call(_sample, (whole._replace(with_entries=True),))

@@ -3,16 +3,18 @@
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from torch_geometric.utils import remove_self_loops, to_torch_csr_tensor
 
 import nasc_kernels as nk
 from bench.gpu.kernels.support import INTERPRETED
+from nasc_kernels.graph import matrix
 from nasc_kernels.graph.graph import moved
 from nasc_kernels.train import NeighborSampler
 from python_tests.backends.triton.budget import counting
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="the counts are the same on every device")
 NODES = 48
-# How to build each layer, and its budgets on a graph seen before and on a new one.
+# How to build each layer, and its budgets on a prepared `Graph` and on new edges.
 LAYERS = {
     "GCNConv": (lambda home: home.GCNConv(8, 8), 6, 20),
     "SAGEConv": (lambda home: home.SAGEConv(8, 8), 9, 20),
@@ -28,21 +30,59 @@ def edges():
     return index
 
 
-def step(conv, edge_index, sources=NODES, targets=None):
+def step(conv, *edges, sources=NODES, targets=None):
     x, grad = torch.randn(sources, 8, requires_grad=True), torch.randn(targets or sources, 8)
     with counting() as work:
-        out = conv(x if targets is None else (x, x[:targets]), edge_index)
+        out = conv(x if targets is None else (x, x[:targets]), *edges)
         torch.autograd.grad(out, [x, *conv.parameters()], grad)
     return work
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_new_graph_and_a_seen_one(name):
-    (build, seen, new), index = LAYERS[name], edges()
-    for budget, waits in ((new, 1), (seen, 0)):
-        work = step(build(nk.nn), index)
+    (build, prepared, new), index = LAYERS[name], edges()
+    with counting():
+        graph = nk.Graph(index, NODES)
+    step(build(nk.nn), graph)
+    for given, budget, waits in ((index, new, 1), (index, prepared + 1, 1), (graph, prepared, 0)):
+        work = step(build(nk.nn), given)
         assert 0 < work.operations.total() <= budget and work.waits == waits, work.operations
         assert work.operations["merge"] == 0
+
+
+@pytest.mark.parametrize("how", ["edge_index", "cached", "adj_t"])
+def test_constant_weights_share_the_edges_one_comparison(how):
+    conv, index, weight = nk.nn.GCNConv(8, 8, cached=how == "cached"), edges(), torch.rand(300)
+    given = (to_torch_csr_tensor(index, weight, NODES),) if how == "adj_t" else (index, weight)
+    _, work = (step(conv, *given) for _ in range(2))
+    assert (work.operations.total(), work.waits) == (LAYERS["GCNConv"][1] + 1, 1), work.operations
+
+
+@pytest.mark.parametrize("normalize, budget", [(False, 9), (True, 17)])
+def test_constant_weights_beside_a_graph_are_prepared_anew_without_a_wait(normalize, budget):
+    index = remove_self_loops(edges())[0]
+    with counting():
+        graph = nk.Graph(index, NODES)
+    conv, weight = nk.nn.GCNConv(8, 8, normalize=normalize), torch.rand(index.size(1))
+    _, work = (step(conv, graph, weight) for _ in range(2))
+    assert work.operations.total() <= budget and work.waits == 0, work.operations
+    assert not matrix._weighed
+
+
+@pytest.mark.parametrize("targets", [None, 20])
+def test_a_graph_costs_a_layer_without_a_twin_no_wait(targets):
+    index = edges()
+    index[1] %= targets or NODES
+    with counting():
+        graph = nk.Graph(index, (NODES, targets or NODES))
+    work = step(nk.fuse(pyg.GraphConv(8, 8)), graph, targets=targets)
+    assert work.operations["_propagate_kernel"] == 2 and work.waits == 0
+
+
+def test_edges_that_torch_has_written_to_are_not_compared_first():
+    conv, index = nk.nn.SAGEConv(8, 8), edges()
+    step(conv, index)
+    assert step(conv, index.copy_(edges())).waits == 1
 
 
 def test_only_the_side_with_a_hub_is_merged():
@@ -89,6 +129,6 @@ def test_a_sampled_block_is_not_checked_and_is_sorted_only_for_backward(name, dr
     with nk.use_backend("triton" if drawn == "on the device" else "cpu"):
         (block,) = NeighborSampler(edges(), NODES).sample(torch.arange(20), [3]).graphs
     block = block if drawn == "on the device" else moved(block, torch.clone)
-    work = step(LAYERS[name][0](nk.nn), block, block.num_sources, block.num_targets)
+    work = step(LAYERS[name][0](nk.nn), block, sources=block.num_sources, targets=block.num_targets)
     counts = [work.operations[key] for key in ("_survey_kernel", "sort", "merge")]
     assert counts == [0, 1, 0] and work.waits == 0

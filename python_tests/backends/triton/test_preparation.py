@@ -11,6 +11,7 @@ from bench.gpu.kernels.parity import kernels
 from bench.gpu.kernels.support import fresh_buffers_hold_nan
 from nasc_kernels.backends import reference
 from nasc_kernels.backends.interface import Sorting, Weighting
+from nasc_kernels.backends.triton import contents
 from python_tests.support import explore, graphs
 
 pytestmark = pytest.mark.usefixtures("small_hubs")
@@ -89,3 +90,20 @@ def test_nodes_that_share_a_counter_still_bound_the_longest_row(monkeypatch):
     for side, degrees in enumerate(ends.bincount() for ends in edges):
         assert degrees.max() <= found.longest[side] < degrees.max() + 20
         assert found.cuts.by_side[side] >= (degrees // 6).sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("position", [0, 1500, -1])
+def test_any_one_changed_element_is_found_in_its_own_pair(position, dtype, monkeypatch):
+    monkeypatch.setattr(contents, "_MAX_PROGRAMS", 2)
+    edges, rowptr = torch.randint(50, (2100, 2), device=DEVICE).T, torch.arange(1600, device=DEVICE)
+    weight = torch.rand(2100, device=DEVICE).to(dtype)
+    pairs = [(edges, edges.int().contiguous()), (rowptr, rowptr.clone()), (weight, weight.clone())]
+    assert kernels.same_contents(pairs) == [True] * 3
+    weight[position] = weight[position].nextafter(weight.new_tensor(2))
+    assert kernels.same_contents(pairs) == [True, True, False]
+    edges[1, position] += 2**32
+    assert kernels.same_contents(pairs) == [False, True, False]
+    rowptr[position] -= 1
+    assert kernels.same_contents(pairs[1:2]) == [False]
+    assert kernels.same_contents([(edges[:, :0], edges[:, :0])]) == [True]
