@@ -35,7 +35,16 @@ def device_of(backend):
 
 @contextmanager
 def running(backend, split_hubs=True):
-    """Use a back end, and prove that its kernels ran. Triton splits rows of over 8 edges."""
+    """Use a back end, and prove that its kernels ran."""
+    with using(backend, split_hubs) as record:
+        yield record
+    if backend != "reference":
+        assert record.fused > 0 and record.fallbacks == []
+
+
+@contextmanager
+def using(backend, split_hubs=True):
+    """Use a back end, and record the calls. Triton splits rows of over 8 edges."""
     with nk.use_backend(backend), nk.record_calls() as record, np.errstate(all="ignore"):
         if backend == "triton":
             from nasc_kernels.backends.triton import tiles
@@ -47,8 +56,6 @@ def running(backend, split_hubs=True):
                 yield record
         else:
             yield record
-    if backend != "reference":
-        assert record.fused > 0 and record.fallbacks == []
 
 
 @contextmanager

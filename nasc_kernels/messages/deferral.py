@@ -10,9 +10,9 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from nasc_kernels.messages.operations import METADATA, Function, mapped, tensors_in
-from nasc_kernels.messages.rules import RULES
+from nasc_kernels.messages.rules import IMMEDIATE, RULES
 from nasc_kernels.messages.stand_in import Node, Scope, StandIn, resolved
-from nasc_kernels.runtime.compat import PLAIN_TYPES, in_transform
+from nasc_kernels.runtime.compat import PLAIN_TYPES, in_transform, resets_hooks
 
 # These read nothing but the shape or dtype of their second tensor.
 _LIKE: dict[Function, tuple[Function, str]] = {
@@ -35,7 +35,7 @@ class Deferral(TorchFunctionMode):
         self, function: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, scope = kwargs or {}, self.scope
-        if function in METADATA:
+        if function in METADATA or resets_hooks(function, args):
             return function(*args, **kwargs)
         is_like = StandIn in types and function in _LIKE and len(args) == 2
         if is_like and args[0].device == args[1].device:
@@ -43,10 +43,13 @@ class Deferral(TorchFunctionMode):
             args = args[0], getattr(args[1], attribute)
         rule = RULES.get(function) if StandIn in types or function is linear else None
         if rule is not None and args and self._may_defer(args, kwargs, function is linear):
-            operands, options = mapped((args, kwargs), StandIn, resolved)
+            kept = (
+                (args, kwargs) if rule in IMMEDIATE else mapped((args, kwargs), Tensor, scope.fixed)
+            )
+            operands, options = mapped(kept, StandIn, resolved)
             result = rule(scope, function, *operands, **options)
             if isinstance(result, Node):
-                return scope.stand_in(result, function, args, kwargs)
+                return scope.stand_in(result, function, *kept)
             if result is not None:
                 return result
         return scope.call(function, args, kwargs)
@@ -66,4 +69,4 @@ class Deferral(TorchFunctionMode):
                 or (tensor.device != scope.device and (tensor.dim() or not tensor.is_cpu))
             ):
                 return False
-        return has_node and scope.is_unchanged() and not in_transform()
+        return has_node and not scope.lent and scope.is_unchanged() and not in_transform()

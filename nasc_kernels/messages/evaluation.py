@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import MessagePassing, aggr
 
 from nasc_kernels.graph.pattern import Pattern
 from nasc_kernels.messages import forms
@@ -16,13 +16,17 @@ from nasc_kernels.messages.deferral import Deferral
 from nasc_kernels.messages.forms import Form
 from nasc_kernels.messages.plans import Plan
 from nasc_kernels.messages.rules import reduce_node, unchanged
-from nasc_kernels.messages.stand_in import Node, Scope, StandIn, realised
+from nasc_kernels.messages.stand_in import NARROW, Node, Scope, StandIn, realised
 from nasc_kernels.ops.messages import Reduce
 from nasc_kernels.runtime.checks import FLOATS
 from nasc_kernels.runtime.compat import PLAIN_TYPES
 from nasc_kernels.runtime.records import record_fallback
 
 _KEPT = "the layer keeps an edge tensor"
+_SEPARATE = (
+    *(aggr.SumAggregation, aggr.MeanAggregation, aggr.MaxAggregation, aggr.MinAggregation),
+    *(aggr.MultiAggregation, aggr.DegreeScalerAggregation, aggr.fused.FusedAggregation),
+)
 
 
 class _One:
@@ -119,6 +123,8 @@ def _aggregated(
         messages = scope.stand_in(node, _itself, (held.pop(),), {})
         if scope.has_kept(messages):
             scope.flush(_KEPT)
+        elif reduce is None and not node.is_copy and _compares_messages(conv):
+            scope.flush("the aggregation compares messages, which a kernel would round otherwise")
         elif reduce is None:
             given = found.for_step(plan, "aggregate")
             with Deferral(scope):
@@ -133,6 +139,12 @@ def _aggregated(
     return conv.aggregate(messages, **found.for_step(plan, "aggregate"))
 
 
+def _compares_messages(conv: MessagePassing) -> bool:
+    """Whether the aggregation is more than sums and extremes side by side, as a variance is."""
+    inner = conv.aggr_module.modules() if conv.aggr_module is not None else ()
+    return any(isinstance(m, aggr.Aggregation) and type(m) not in _SEPARATE for m in inner)
+
+
 def _itself(tensor: Tensor) -> Tensor:
     return tensor
 
@@ -141,5 +153,6 @@ def _close(conv: MessagePassing, scope: Scope, widest: int) -> None:
     scope.flush(_KEPT)
     scope.zeros = None
     width, reason = scope.obstacle or (0, "the result depends on no gathered features")
-    if not scope.ran_kernel or width >= widest:
+    is_minor = width < widest or width < min(scope.kernel_width, NARROW + 1)
+    if not (scope.kernel_width and is_minor):
         record_for(conv, reason)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Messages, cast
+from nasc_kernels.backends.interface import Messages, cast, wide_dtype
+from nasc_kernels.graph import Graph
 from nasc_kernels.graph.pattern import Pattern
 from nasc_kernels.ops.aggregate import reduce_rows
 from nasc_kernels.ops.edge_dot import dot_by_head
@@ -21,8 +23,9 @@ SOURCE, TARGET = 0, 1
 class Form(NamedTuple):
     """Edge j -> i has the row `act(src[j] + dst[i] + edge @ proj) gate weight`; see `Messages`.
 
-    Every tensor is a matrix, and None is left out. A row is then cut into `fold` pieces, which are
-    summed.
+    Every tensor is a matrix, and None is left out. The sums and products are made from left to
+    right, in at least fp32. A row is then cut into `fold` pieces, which are summed. With
+    `shares_edge`, backward may read `edge` itself, since it is ours or PyG's backward reads it too.
     """
 
     src: Tensor | None = None
@@ -35,6 +38,7 @@ class Form(NamedTuple):
     act: str = "identity"
     slope: float = 0.0
     fold: int = 1
+    shares_edge: bool = False
 
     @property
     def is_sum(self) -> bool:
@@ -82,36 +86,46 @@ def gathered(form: Form, ends: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     pairs = zip(form[:2], ends, strict=True)
     terms = [rows.index_select(0, index) for rows, index in pairs if rows is not None]
     if form.edge is not None:
-        terms.append(_edge_term(form))
+        terms.append(edge_term(form))
     return cast(sum(terms[1:], terms[0]), dtype)
 
 
 def reduced(form: Form, pattern: Pattern, reduce: Reduce, dtype: torch.dtype) -> Tensor:
     """`[targets, width]`, from a kernel."""
-    src, dst, edge, proj, gate, weight, *_, fold = form
-    is_spmm = reduce in ("sum", "mean") and (weight is None or weight.size(1) == 1)
-    is_weighted = dst is None and edge is None and gate is None and form.act == "identity"
-    is_saved = torch.is_grad_enabled() and (
-        weight is not None and weight.requires_grad
-        if is_weighted and is_spmm
-        else any(t is not None and t.requires_grad for t in (src, dst, edge, proj, gate, weight))
-    )
-    src, dst, gate = (t if t is None else _operand(t, dtype, is_saved) for t in (src, dst, gate))
+    src, dst, edge, proj, gate, weight = form[:6]
+    of_ends = [rows.dtype for rows in (src, dst) if rows is not None]
+    inner = functools.reduce(torch.promote_types, of_ends, dtype)
+    src, dst, gate = (rows if rows is None else cast(rows, inner) for rows in (src, dst, gate))
     if src is None:
         like = next(t for t in (dst, proj, edge) if t is not None)
-        src = like.new_zeros(pattern.num_sources, like.size(1), dtype=dtype)
-    if is_weighted:
+        src = like.new_zeros(pattern.num_sources, like.size(1), dtype=inner)
+    if dst is None and edge is None and gate is None and form.act == "identity":
         out = reduce_rows(src, weight, pattern, reduce)
     else:
         if proj is not None and weight is not None and weight.size(1) > 1:
-            edge, proj = _edge_term(form), None
-        if edge is not None:
-            edge = cast(edge, dtype) if proj is None else _operand(edge, edge.dtype, is_saved)
-        options = form.gate_of_source, form.act, form.slope
-        out = reduce_messages(
-            Messages(src, dst, edge, proj, gate, weight, *options), pattern, reduce
+            edge, proj = edge_term(form), None
+        if edge is not None and proj is None:
+            edge = cast(edge, inner)
+        inputs = Messages(
+            src, dst, edge, proj, gate, weight, form.gate_of_source, form.act, form.slope
         )
-    return out if fold == 1 else cast(out.unflatten(1, (fold, -1)).sum(1), dtype)
+        out = reduce_messages(inputs, pattern, reduce, shares_edge=form.shares_edge)
+    return cast(out if form.fold == 1 else out.unflatten(1, (form.fold, -1)).sum(1), dtype)
+
+
+def as_on_a_kernel(form: Form, ends: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """The rows themselves, rounded as `reduced` rounds them. Each edge gets a target of its own."""
+    sources, targets = ends
+    if form.dst is not None:
+        form = form._replace(dst=form.dst.index_select(0, targets))
+    if form.gate is not None:
+        index = sources if form.gate_of_source else targets
+        form = form._replace(gate=form.gate.index_select(0, index), gate_of_source=False)
+    if form.src is not None:
+        form = form._replace(src=form.src.index_select(0, sources))
+    each = torch.arange(len(sources), device=sources.device)
+    pattern = Pattern(Graph(each.expand(2, -1), len(each)), len(each), len(each), False, "keep")
+    return reduced(form, pattern, "sum", dtype)
 
 
 def dotted(form: Form, pattern: Pattern, channels: int, dtype: torch.dtype) -> Tensor | None:
@@ -121,15 +135,15 @@ def dotted(form: Form, pattern: Pattern, channels: int, dtype: torch.dtype) -> T
         return None
     pair = (form.gate, own.tensors[0]) if form.gate_of_source else (own.tensors[0], form.gate)
     is_saved = torch.is_grad_enabled() and any(rows.requires_grad for rows in pair)
-    src, dst = (_operand(rows, dtype, is_saved).unflatten(1, (-1, channels)) for rows in pair)
+    # PyG saves only gathered copies, so its callers may change the nodes' rows before backward.
+    src, dst = (rows.to(dtype, copy=is_saved).unflatten(1, (-1, channels)) for rows in pair)
     return dot_by_head(src, dst, pattern)
 
 
-def _edge_term(form: Form) -> Tensor:
+def edge_term(form: Form) -> Tensor:
     assert form.edge is not None
-    return form.edge if form.proj is None else cast(form.edge, form.proj.dtype) @ form.proj
-
-
-def _operand(rows: Tensor, dtype: torch.dtype, is_saved: bool) -> Tensor:
-    """PyG saves only gathered copies, so its callers may change the nodes' rows before backward."""
-    return rows.to(dtype, copy=True) if is_saved else cast(rows, dtype)
+    if form.proj is None:
+        return form.edge
+    wide = wide_dtype(form.proj.dtype)
+    with torch.autocast(form.edge.device.type, enabled=False):
+        return cast(form.edge, wide) @ cast(form.proj, wide)

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear as apply_linear
 
-from nasc_kernels.backends.interface import cast
-from nasc_kernels.messages.forms import SOURCE, TARGET, Form, as_rows, from_rows, of_side
+from nasc_kernels.backends.interface import cast, wide_dtype
+from nasc_kernels.messages.forms import SOURCE, TARGET, Form, as_rows, edge_term, from_rows, of_side
 from nasc_kernels.messages.operations import Function, mapped
 from nasc_kernels.messages.stand_in import Joined, Node, Scope
 from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM
 from nasc_kernels.runtime.checks import FLOATS
+
+_OF_A_SUM = "a linear map of both ends' sum or difference stays on the edges, to keep its precision"
 
 
 def side_of(node: object) -> int | None:
@@ -91,15 +93,14 @@ def joined(
     ends = {(side_of(each), getattr(each, "axis", None)) for each in items}
     if len(ends) == 1 and side_of(first) is not None:
         return _hoisted(scope, function, (items, dim), {}, first.axis)
-    parts, dtype = [], first.dtype
+    dtype = first.dtype
     for each in items:
-        form = each.form if isinstance(each, Node) else Form(edge=each)
         if len(each.shape) != 2 or each.shape[0] != first.shape[0] or getattr(each, "axis", 0):
             return None
-        if not isinstance(form, Form) or not form.is_sum:
-            return None
-        parts.append(form)
         dtype = torch.promote_types(dtype, each.dtype)
+    parts = [
+        Form(edge=_computed(scope, each)) if side_of(each) is None else each.form for each in items
+    ]
     widths = [each.shape[1] for each in items]
     return Node(Joined(parts, widths), (first.shape[0], sum(widths)), 0, dtype)
 
@@ -115,46 +116,53 @@ def matmul(
 
 
 def linear(scope: Scope, function: Function, x: Any, weight: Any, bias: Any = None) -> Node | None:
-    """A linear map of a sum, or of sums side by side, is a sum of the terms' maps."""
+    """A linear map of one end's rows is done on the nodes, and one of a `cat` part by part.
+
+    It never moves across a sum: `pos_j - pos_i` is exact for neighbours, and the difference of
+    their maps is not.
+    """
     if not isinstance(weight, Tensor) or weight.shape[1:] != x.shape[-1:] or not weight.numel():
         return None
     if bias is not None and not (isinstance(bias, Tensor) and bias.shape == weight.shape[:1]):
         return None
+    if isinstance(x, Node) and isinstance(x.form, Form) and side_of(x) is None:
+        x = _computed(scope, x)
     if not isinstance(x, Node):
         return _of_edge_features(scope, x, weight, bias)
     pattern, edges = scope.pattern, x.shape[x.axis]
     if not is_after_edges(x, -1) or 2 * edges < max(pattern.num_sources, pattern.num_targets):
         return None
-    if side_of(x) is not None:
-        return _hoisted(scope, function, (x, weight, bias), {}, x.axis)
-    parts, widths = x.form if isinstance(x.form, Joined) else ([x.form], x.shape[1:])
-    if len(x.shape) != 2 or not all(part.is_sum for part in parts):
-        return None
-    sums: list[Tensor | None] = [None, None]
-    features, maps = [], []
-    for part, columns in zip(parts, weight.split(list(widths), 1), strict=True):
-        for side, rows in enumerate(part[:2]):
-            if rows is not None:
-                term = apply_linear(cast(_cleaned(scope, rows, side), x.dtype), columns, bias)
-                sums[side], bias = plus(sums[side], term), None
-        if part.edge is not None:
-            features.append(cast(part.edge, x.dtype))
-            maps.append(columns.T if part.proj is None else cast(part.proj, x.dtype) @ columns.T)
+    if isinstance(x.form, Joined):
+        return _of_parts(scope, x, weight, bias)
+    return _hoisted(scope, function, (x, weight, bias), {}, x.axis)
+
+
+def _of_parts(scope: Scope, x: Node, weight: Tensor, bias: Tensor | None) -> Node | None:
+    """One product adds up all its terms in at least fp32, so the parts' shares keep that dtype."""
+    assert isinstance(x.form, Joined)
+    dtype = apply_linear(weight.new_empty(0, x.shape[1], dtype=x.dtype), weight, bias).dtype
+    wide, parts = wide_dtype(dtype), x.form.parts
+    features = [cast(part.edge, wide) for part in parts if part.edge is not None]
+    rank = sum(each.size(1) for each in features)
+    if rank > MAX_PROJECTED_EDGE_DIM and dtype != wide:
+        return None  # The product on the edges would lose the speed of half precision.
+    shares: list[Tensor | None] = [None, None]
+    maps, bias = [], None if bias is None else cast(bias, wide)
+    with torch.autocast(scope.device.type, enabled=False):
+        for part, columns in zip(parts, cast(weight, wide).split(x.form.widths, 1), strict=True):
+            if (side := part.side) is None:
+                maps.append(columns.T)
+                continue
+            term = apply_linear(cast(_cleaned(scope, part.tensors[0], side), wide), columns, bias)
+            shares[side], bias = term if (known := shares[side]) is None else known + term, None
     if bias is not None:
-        sums[SOURCE] = bias.expand(pattern.num_sources, -1)
-    form = Form(sums[SOURCE], sums[TARGET])
-    dtype = form.tensors[0].dtype if form.tensors else x.dtype
-    if features:
-        edge, proj = (
-            (features[0], maps[0]) if len(maps) == 1 else (torch.cat(features, 1), torch.cat(maps))
-        )
-        is_narrow = 0 < edge.size(1) <= MAX_PROJECTED_EDGE_DIM
-        form = form._replace(edge=edge, proj=proj) if is_narrow else form._replace(edge=edge @ proj)
-    return Node(form, (edges, weight.size(0)), 0, dtype, is_hoisted=True)
-
-
-def plus(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    return b if a is None else a if b is None else a + b
+        shares[SOURCE] = bias.expand(scope.pattern.num_sources, -1)
+    form = Form(shares[SOURCE], shares[TARGET])
+    if rank:  # `cat` copies, as it does in PyG, whose callers may then change the features.
+        form = form._replace(edge=torch.cat(features, 1), proj=torch.cat(maps))
+    if rank > MAX_PROJECTED_EDGE_DIM:
+        form = form._replace(edge=edge_term(form), proj=None, shares_edge=True)
+    return Node(form, (x.shape[0], weight.size(0)), 0, dtype, is_hoisted=True)
 
 
 def is_after_edges(node: object, dim: object) -> bool:
@@ -171,8 +179,10 @@ def _of_edge_features(scope: Scope, x: Tensor, weight: Tensor, bias: Tensor | No
     dtypes = {x.dtype, weight.dtype, x.dtype if bias is None else bias.dtype}
     if scope.state.autocast or len(dtypes) > 1 or x.dtype not in FLOATS:
         return None
-    src = None if bias is None else bias.expand(scope.pattern.num_sources, -1)
-    return Node(Form(src, edge=x, proj=weight.T), (edges, width), 0, x.dtype)
+    proj = weight.T
+    if bias is not None:
+        x, proj = torch.cat([x, x.new_ones(edges, 1)], 1), torch.cat([proj, bias[None]])
+    return Node(Form(edge=x, proj=proj), (edges, width), 0, x.dtype)
 
 
 def _hoisted(scope: Scope, function: Function, args: Any, kwargs: Any, axis: int) -> Node | None:
@@ -196,6 +206,13 @@ def _hoisted(scope: Scope, function: Function, args: Any, kwargs: Any, axis: int
     scope.cleaned[id(rows), side] = rows, rows
     shape = (*out.shape[:axis], scope.ends[0].size(0), *out.shape[axis + 1 :])
     return Node(of_side(rows, side), shape, axis, out.dtype, is_hoisted=True)
+
+
+def _computed(scope: Scope, operand: Node | Tensor) -> Tensor:
+    """The real tensor. The gathers in a plain sum stay deferred for their other uses."""
+    if isinstance(operand, Node) and isinstance(operand.form, Form):
+        operand.is_hoisted |= operand.form.is_sum and operand.form.edge is None
+    return scope.real(operand, _OF_A_SUM)
 
 
 def _replayed(node: Node | None) -> Node | None:

@@ -32,6 +32,7 @@ TAPS = frozenset(
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _WRITERS = frozenset(["__setitem__", "__set__", *(f"__i{name}__" for name in _OPERATORS.split())])
+_EXPORTS = ("numpy", "__array__", "__dlpack__", "data_ptr")
 
 
 def name_of(function: Function) -> str:
@@ -42,9 +43,12 @@ def name_of(function: Function) -> str:
 
 
 def written_by(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that the call changes in place, going by torch's conventions."""
+    """The tensors that the call may change in place, or hands to code that may."""
     if name in _WRITERS or (name[-1] == "_" and name[-2:] != "__") or kwargs.get("inplace"):
         return tensors_in(args[0] if args else kwargs)
+    origin = getattr(function, "__module__", None) or ""
+    if name in _EXPORTS or origin.startswith("torch._ops") or kwargs.get("max_norm"):
+        return tensors_in((args, kwargs))
     return tensors_in(kwargs["out"]) if "out" in kwargs else []
 
 

@@ -79,7 +79,7 @@ def is_pygs(driver: Callable[..., Any], name: str) -> bool:
 
 
 def _only_scales(function: object, name: str) -> bool:
-    """Whether every `return` gives `name` times other things, and nothing else mentions it."""
+    """Whether every `return` gives `name` times one other thing, and nothing else mentions it."""
     if not isinstance(function, FunctionType):
         return False
     try:
@@ -102,9 +102,8 @@ def _only_scales(function: object, name: str) -> bool:
         if isinstance(value, ast.IfExp):
             return scales(value.body) and scales(value.orelse)
         if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Mult):
-            if any(node in unexplained for node in ast.walk(value.left)):
-                return scales(value.left)
-            return scales(value.right)
+            # Several factors must each meet the rows, in whose dtype and range they multiply.
+            value = value.left if value.left in unexplained else value.right
         found = value in unexplained
         unexplained.discard(value)
         return found

@@ -17,14 +17,17 @@ from torch import Tensor
 from nasc_kernels.backends.interface import cast, wide_dtype
 from nasc_kernels.messages import forms, hoisting
 from nasc_kernels.messages.forms import SOURCE, TARGET, Form
-from nasc_kernels.messages.hoisting import plus, side_of
+from nasc_kernels.messages.hoisting import side_of
 from nasc_kernels.messages.operations import Function, name_of, named
 from nasc_kernels.messages.stand_in import Node, Scope
 from nasc_kernels.ops.messages import Reduce
 from nasc_kernels.runtime.checks import FLOATS
+from nasc_kernels.runtime.compat import in_capture
 
 Rule = Callable[..., Node | Tensor | None]
 Combination = Callable[[Scope, Node, Form | Tensor, bool], Form | None]
+
+_FP32 = torch.finfo(torch.float32)
 
 
 def reduce_node(scope: Scope, node: Node, reduce: Reduce, dim: int) -> Tensor | None:
@@ -32,7 +35,7 @@ def reduce_node(scope: Scope, node: Node, reduce: Reduce, dim: int) -> Tensor | 
     form = node.form
     if not isinstance(form, Form) or dim not in (node.axis, node.axis - len(node.shape)):
         return None
-    if form.fold > 1 and reduce in ("max", "min"):
+    if (form.fold > 1 and reduce in ("max", "min")) or node.has_rounded_ancestor():
         return None
     scope.consume(node)
     rows = forms.reduced(form, scope.pattern, reduce, node.dtype)
@@ -131,13 +134,13 @@ def _as_rows(scope: Scope, value: Tensor | float, node: Node, dtype: torch.dtype
     return forms.as_rows(value if list(value.shape) == full else value.expand(full), node.axis)
 
 
-def _as_term(scope: Scope, node: Node, operand: Form | Tensor) -> Form | None:
+def _as_term(node: Node, operand: Form | Tensor) -> Form | None:
     if isinstance(operand, Form):
         return operand if operand.is_sum else None
     rows, heads = operand.shape
     if rows == 1:
         row = operand.repeat_interleave(node.width // heads, dim=1)
-        return Form(row.expand(scope.pattern.num_sources, -1))
+        return Form(edge=row.new_ones(node.shape[node.axis], 1), proj=row)
     if heads == node.width:
         return Form(edge=operand)
     return Form(edge=operand, proj=operand.new_ones(1, node.width)) if heads == 1 else None
@@ -152,17 +155,23 @@ def _negated(form: Form) -> Form:
 
 
 def _add(scope: Scope, node: Node, operand: Any, is_first: bool, subtracts: bool = False) -> Any:
-    a, b = node.form, _as_term(scope, node, operand)
+    """Only in the kernels' order: the two ends meet first, and then the edge's term."""
+    a, b = node.form, _as_term(node, operand)
     assert isinstance(a, Form)
-    if b is None or not a.is_sum or (a.edge is not None and b.edge is not None):
+    if b is None or not a.is_sum:
         return None
     if subtracts:
         a, b = (a, _negated(b)) if is_first else (_negated(a), b)
-    by_edge = b if a.edge is None else a
-    return Form(plus(a.src, b.src), plus(a.dst, b.dst), by_edge.edge, by_edge.proj)
+    if {a.side, b.side} == {SOURCE, TARGET}:
+        return a._replace(dst=b.dst) if a.side == SOURCE else a._replace(src=b.src)
+    for ends, term in ((a, b), (b, a)):
+        if ends.edge is None and term.src is None and term.dst is None:
+            return Form(ends.src, ends.dst, term.edge, term.proj)
+    return None
 
 
 def _multiply(scope: Scope, node: Node, operand: Form | Tensor, is_first: bool) -> Any:
+    """Only in the kernels' order, since another could overflow: the gate, and then the weight."""
     form = node.form
     assert isinstance(form, Form)
     if isinstance(operand, Tensor):
@@ -172,26 +181,34 @@ def _multiply(scope: Scope, node: Node, operand: Form | Tensor, is_first: bool) 
         if rows == 1:
             operand = Form(dst=operand.expand(scope.pattern.num_targets, -1))
         else:
-            operand = Form(edge=operand)
+            operand = Form(edge=operand, shares_edge=any(t.requires_grad for t in form.tensors))
     for side in (TARGET, SOURCE):
         for inner, outer in ((form, operand), (operand, form)):
-            if inner.gate is None and outer._replace(weight=None).side == side:
-                gated = inner._replace(gate=outer.tensors[0], gate_of_source=side == SOURCE)
-                return gated if outer.weight is None else _weighted(gated, outer.weight)
+            if inner.gate is None and inner.weight is None and outer.side == side:
+                return inner._replace(gate=outer.tensors[0], gate_of_source=side == SOURCE)
     return None
 
 
 def _divide(scope: Scope, node: Node, operand: Form | Tensor, is_first: bool) -> Any:
     if not is_first or not isinstance(operand, Tensor) or operand.size(1) == node.width > 1:
         return None
-    return _multiply(scope, node, cast(operand, wide_dtype(operand.dtype)).reciprocal(), True)
+    assert isinstance(node.form, Form)
+    return _weighted(node.form, operand.expand(node.shape[node.axis], -1), divides=True)
 
 
-def _weighted(form: Form, weight: Tensor) -> Form | None:
-    if form.weight is None:
+def _weighted(form: Form, weight: Tensor, divides: bool = False) -> Form | None:
+    """Weights meet in fp64, where neither they nor their gradients overflow, if fp32 holds them."""
+    if form.weight is None and not divides:
         return form._replace(weight=weight)
-    heads = {form.weight.size(1), weight.size(1)} - {1}
-    return form._replace(weight=form.weight * weight) if len(heads) < 2 else None
+    first = weight.new_ones(1, 1) if form.weight is None else form.weight
+    if len({first.size(1), weight.size(1)} - {1}) > 1 or in_capture(weight):
+        return None
+    first, weight = (each.to(torch.float64, copy=True) for each in (first, weight))
+    joint = first / weight if divides else first * weight
+    size, least = joint.detach().abs(), torch.minimum(first.abs(), weight.abs())
+    # The tail of a softmax has hardly a digit to lose.
+    fits = (size <= _FP32.max) & ((size >= _FP32.tiny) | (least < _FP32.tiny / _FP32.eps))
+    return form._replace(weight=joint) if fits.all() else None
 
 
 def _sum(scope: Scope, function: Function, node: Node, *args: Any, **kwargs: Any) -> Any:
@@ -281,3 +298,4 @@ _TABLE: dict[str, Rule] = {
     "linear": hoisting.linear,
 }
 RULES = {function: rule for names, rule in _TABLE.items() for function in named(names)}
+IMMEDIATE = (_new, _scatter)  # These keep none of their operands for later.

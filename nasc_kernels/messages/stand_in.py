@@ -20,17 +20,31 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nasc_kernels.graph.pattern import Pattern
 from nasc_kernels.messages import forms
 from nasc_kernels.messages.forms import Form
-from nasc_kernels.messages.operations import METADATA, TAPS, mapped, name_of, tensors_in, written_by
+from nasc_kernels.messages.operations import (
+    METADATA,
+    TAPS,
+    mapped,
+    name_of,
+    named,
+    tensors_in,
+    written_by,
+)
 from nasc_kernels.runtime import compat
 
 _ADVICE = "leave this layer alone with fuse(model, exclude=...)"
+NARROW = 16  # An edge tensor of up to this many columns costs little.
+# The gradients of these do not depend on their operands' values.
+_LINEAR = frozenset(
+    named("index_select add __add__ __radd__ sub __sub__ cat concat contiguous clone __getitem__")
+    + named("view reshape flatten unflatten squeeze unsqueeze")
+)
 
 
 class Joined(NamedTuple):
-    """Matrices side by side, each a form that `is_sum`."""
+    """Matrices side by side, each one end's rows or a real tensor."""
 
     parts: Sequence[Form]
-    widths: Sequence[int]
+    widths: list[int]
 
 
 @dataclass(eq=False)
@@ -53,6 +67,7 @@ class Node:
     Attributes:
         axis: The dimension that counts the edges.
         is_hoisted: Whether its work is done on the nodes, so that a gather is all that is left.
+        is_copy: Whether its rows are plain copies of one end's, which every route gives alike.
         is_bypassed: Whether it was used without being computed, so that no gradient passes it.
     """
 
@@ -65,6 +80,9 @@ class Node:
     recipe: Recipe | None = None
     value: Tensor | None = None
 
+    def __post_init__(self) -> None:
+        self.is_copy = isinstance(self.form, Form) and self.form.side is not None
+
     @property
     def width(self) -> int:
         return math.prod(self.shape) // self.shape[self.axis]
@@ -74,6 +92,18 @@ class Node:
         if self.recipe is not None and not was_bypassed:
             mapped((self.recipe.args, self.recipe.kwargs), Node, Node.bypass)
 
+    def has_rounded_ancestor(self) -> bool:
+        """Whether torch has since computed a step of it, which a kernel might round otherwise."""
+        waiting, seen = [self], set()
+        while waiting:
+            node = waiting.pop()
+            if node.value is not None and not node.is_copy:
+                return True
+            if node.recipe is not None and node not in seen:
+                seen.add(node)
+                mapped((node.recipe.args, node.recipe.kwargs), Node, waiting.append)
+        return False
+
 
 class Scope:
     """The stand-ins of one call of a layer's `propagate` or `edge_updater`.
@@ -82,6 +112,8 @@ class Scope:
         ends: Each edge's source and target.
         obstacle: The width of the widest tensor that had to be computed, and why.
         zeros: The last result of `new_zeros`, until anything is written.
+        kernel_width: The width of the widest tensor that a kernel has taken, or 0.
+        lent: The stand-ins that compiled code has seen, and their versions then.
     """
 
     def __init__(self, pattern: Pattern, ends: tuple[Tensor, Tensor]) -> None:
@@ -89,7 +121,8 @@ class Scope:
         self.state = _State.now(self.device)
         self.obstacle: tuple[int, str] | None = None
         self.zeros: Tensor | None = None
-        self.ran_kernel = False
+        self.kernel_width = 0
+        self.lent = WeakIdKeyDictionary()
         self.cleaned: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._nodes: list[weakref.ref[Node]] = []
         self._stand_ins: list[weakref.ref[StandIn]] = []
@@ -101,10 +134,18 @@ class Scope:
         return _State.now(self.device) == self.state
 
     def gather(self, tensor: Tensor, side: int, axis: int) -> StandIn:
-        index = self.ends[side]
+        index, tensor = self.ends[side], _unshared(tensor)
         shape = (*tensor.shape[:axis], index.size(0), *tensor.shape[axis + 1 :])
         node = Node(forms.of_side(forms.as_rows(tensor, axis), side), shape, axis, tensor.dtype)
         return self.stand_in(node, torch.index_select, (tensor, axis, index), {})
+
+    def fixed(self, operand: Tensor) -> Tensor:
+        """A call that runs later must read what its operand holds now. A wide one is watched."""
+        tensor, edges = resolved(operand), self.ends[0].size(0)
+        if isinstance(tensor, Node):
+            return operand
+        is_wide = edges in tensor.shape and tensor.numel() > NARROW * edges
+        return _unshared(tensor) if is_wide else tensor.clone()
 
     def stand_in(
         self, node: Node, function: Callable[..., Tensor], args: Any, kwargs: Any
@@ -132,7 +173,7 @@ class Scope:
     def consume(self, node: Node) -> None:
         """A kernel has taken this node's form."""
         self._check_operands()
-        self.ran_kernel = True
+        self.kernel_width = max(self.kernel_width, node.width)
         node.bypass()
 
     def real(self, node: Node | Tensor, why: str, replays: bool = False) -> Tensor:
@@ -180,8 +221,26 @@ class Scope:
         args, kwargs = realised((args, kwargs), f"no rule for {name}")
         result = function(*args, **kwargs)
         if written:
+            self.adopt_writes()
             self._relink()
         return result
+
+    def lend(self, stand_in: StandIn) -> Tensor:
+        """A stand-in's memory, for compiled code. Autograd notes its steps on the stand-in."""
+        self.lent.setdefault(stand_in, stand_in.own_version())
+        assert stand_in.node.value is not None
+        return stand_in.node.value.detach()
+
+    def adopt_writes(self) -> None:
+        """Give each real tensor the history of what compiled code has written to it."""
+        for stand_in, version in list(self.lent.items()):
+            if stand_in.own_version() != version:
+                self.lent[stand_in] = stand_in.own_version()
+                with compat.without_function_handlers():
+                    if stand_in.requires_grad:
+                        with torch.enable_grad():
+                            _Relink.apply(stand_in.node.value, stand_in)
+                self._relink()
 
     def _compute(self, node: Node, why: str, replays: bool) -> Tensor:
         self._check_operands()
@@ -197,6 +256,12 @@ class Scope:
             args, kwargs = recipe.operands(lambda operand: self.real(operand, why, replays))
             recipe.versions = [compat.version_of(t) for t in tensors_in((args, kwargs))]
             value = recipe.function(*args, **kwargs)
+        is_same = node.is_copy and not (node.is_hoisted and replays)
+        if node.is_bypassed and isinstance(node.form, Form) and not is_same:
+            # A variance, or a value less its maximum, needs both routes to round alike.
+            with torch.no_grad():
+                rows = forms.as_on_a_kernel(node.form, self.ends, node.dtype)
+            value.data.copy_(forms.from_rows(rows, node.shape, node.axis))
         node.value, node.recipe, node.form = value, None, Form()
         if self._nodes:
             self._watched[value.untyped_storage()] = True
@@ -226,8 +291,10 @@ class Scope:
             history, is_changed = value.grad_fn or value, compat.version_of(value) or value.is_leaf
             if value.requires_grad and is_changed and stand_in.linked_to is not history:
                 stand_in.linked_to = history
-                with torch.enable_grad():
+                with torch.enable_grad(), compat.without_function_handlers():
                     _Relink.apply(stand_in, value)
+                if stand_in in self.lent:
+                    self.lent[stand_in] = stand_in.own_version()
 
 
 class StandIn(Tensor):
@@ -237,13 +304,18 @@ class StandIn(Tensor):
     node: Node
     linked_to: object = None
 
+    def own_version(self) -> int | None:
+        with compat.without_function_handlers():
+            return compat.version_of(self)
+
     @classmethod
     @torch.compiler.disable
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in METADATA and args and isinstance(resolved(args[0]), Node):
+        is_own = function in METADATA and args and isinstance(resolved(args[0]), Node)
+        if is_own or compat.resets_hooks(function, args):
             with compat.without_subclass_handlers():
                 return function(*args, **kwargs)
         scope = next(t.scope for t in tensors_in((args, kwargs)) if isinstance(t, StandIn))
@@ -253,26 +325,15 @@ class StandIn(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        """For callers in C++. Autograd has seen the call, and is off, so nothing is kept."""
+        """For callers in C++, which may write to what they get. Autograd has seen the call."""
         name, kwargs = name_of(function), kwargs or {}
-        if any(isinstance(t, StandIn) for t in written_by(function, name, args, kwargs)):
-            raise RuntimeError(f"compiled code changes an edge tensor with {name}; {_ADVICE}")
-
-        def computed(operand: Node | Tensor) -> Tensor:
-            if isinstance(operand, Tensor):
-                return operand
-            if operand.recipe is None:
-                assert operand.value is not None
-                return operand.value.detach()
-            args, kwargs = operand.recipe.operands(computed)
-            return operand.recipe.function(*args, **kwargs).to(operand.dtype)
-
-        def untracked(stand_in: StandIn) -> Tensor:
-            stand_in.node.bypass()
-            return computed(stand_in.node)
-
-        args, kwargs = mapped((args, kwargs), StandIn, untracked)
-        return function(*args, **kwargs)
+        with compat.without_function_handlers():
+            with torch.overrides.enable_reentrant_dispatch():
+                for each in tensors_in((args, kwargs)):
+                    if isinstance(each, StandIn):
+                        each.scope.flush(f"compiled code calls {name}")
+            args, kwargs = mapped((args, kwargs), StandIn, lambda each: each.scope.lend(each))
+            return function(*args, **kwargs)
 
 
 def resolved(tensor: Tensor) -> Node | Tensor:
@@ -284,7 +345,18 @@ def resolved(tensor: Tensor) -> Node | Tensor:
 
 def realised(value: Any, why: str) -> Any:
     """The same containers, with the real tensor in place of each stand-in."""
-    return mapped(value, StandIn, lambda each: each.scope.real(each.node, why))
+
+    def real(stand_in: StandIn) -> Tensor:
+        if stand_in.scope.lent:
+            stand_in.scope.adopt_writes()
+        return stand_in.scope.real(stand_in.node, why)
+
+    return mapped(value, StandIn, real)
+
+
+def _unshared(tensor: Tensor) -> Tensor:
+    """Writes through numpy cannot be seen. Torch marks memory that it shares as not resizable."""
+    return tensor if tensor.untyped_storage().resizable() else tensor.clone()
 
 
 def _blank(scope: Scope, node: Node) -> StandIn:
@@ -348,7 +420,7 @@ class _Link(torch.autograd.Function):
             out = recipe.function(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
         is_changed = recipe.versions not in (None, [compat.version_of(t) for t in inputs])
-        if is_changed and recipe.function is not torch.index_select:
+        if is_changed and recipe.function not in _LINEAR:
             raise RuntimeError(
                 f"an operand of {name_of(recipe.function)} in a message was changed in place "
                 "before backward; " + _ADVICE
@@ -360,12 +432,12 @@ class _Link(torch.autograd.Function):
 
 
 class _Relink(torch.autograd.Function):
-    """After a change in place, a stand-in's gradient belongs to the changed tensor."""
+    """After a change in place to one of a stand-in and its tensor, the other follows it."""
 
     @staticmethod
-    def forward(ctx: Any, stand_in: StandIn, value: Tensor) -> StandIn:
-        ctx.mark_dirty(stand_in)
-        return stand_in
+    def forward(ctx: Any, follower: Tensor, changed: Tensor) -> Tensor:
+        ctx.mark_dirty(follower)
+        return follower
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
-from nasc_kernels.backends.interface import Messages
+from nasc_kernels.backends.interface import Messages, cast, wide_dtype
 from nasc_kernels.graph.matrix import make_matrix
 from nasc_kernels.graph.pattern import Edges, Pattern, count_edges
 from nasc_kernels.ops.messages import REDUCTIONS, Reduce, reduce_messages
@@ -48,5 +49,8 @@ def reduce_rows(x: Tensor, weight: Tensor | None, pattern: Pattern, reduce: Redu
     """The same on checked `[sources, heads * channels]` and `[edges, heads]`."""
     if reduce in ("sum", "mean") and (weight is None or weight.size(1) == 1):
         vector = None if weight is None else weight.squeeze(1)
+        if vector is not None and vector.requires_grad and torch.is_grad_enabled():
+            x = x.clone()  # PyG saves a gathered copy, so its callers may change `x` afterwards.
+        vector = None if vector is None else cast(vector, wide_dtype(x.dtype))
         return propagate(x, make_matrix(pattern, x, vector, mean=reduce == "mean"))
     return reduce_messages(Messages(x, weight=weight), pattern, reduce)

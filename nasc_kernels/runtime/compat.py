@@ -45,6 +45,7 @@ DRIVER_NAMES = {
 _GCN_CACHES = ("_cached_edge_index", "_cached_adj_t")
 
 REQUIRED = (
+    "torch._C.DisableTorchFunction",
     "torch._C.DisableTorchFunctionSubclass",
     "torch._C._DisableFuncTorch",
     "torch._C._are_functorch_transforms_active",
@@ -54,6 +55,7 @@ REQUIRED = (
     "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
     "torch.autograd.forward_ad._current_level",
     "torch.compiler._is_exporting_flag",
+    "torch.Tensor._backward_hooks",
     "torch.Tensor._make_wrapper_subclass",
     "torch.Tensor._version",
     *(f"torch.nn.modules.module._global{name}" for name in _MODULE_HOOKS),
@@ -207,6 +209,15 @@ def tensor_without_memory(
 
 def without_subclass_handlers() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_function_handlers() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()
+
+
+def resets_hooks(function: object, args: Any) -> bool:
+    """Whether this is the call that autograd makes on a tensor in the middle of a write to it."""
+    return function == Tensor._backward_hooks.__set__ and args[1] is None  # type: ignore[union-attr]
 
 
 def emulated_cpu_dtypes() -> frozenset[torch.dtype]:

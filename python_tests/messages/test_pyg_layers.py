@@ -9,6 +9,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.utils import to_torch_csr_tensor
 
 import nasc_kernels as nk
+from nasc_kernels import backends
 from nasc_kernels.messages.operations import mapped, tensors_in
 from nasc_kernels.runtime.measure import peak_memory
 from python_tests import zoo
@@ -28,10 +29,11 @@ WIDTH = 8
 UNFUSED = {
     "CGConv": "no rule for softplus",
     "DNAConv": "no rule for",
+    "EdgeConv": "a linear map of both ends' sum or difference",
+    "FeaStConv": "a linear map of both ends' sum or difference",
     "FastRGCNConv": "no rule for bmm",
     "FiLMConv": "no rule for add",
     "GENConv": "no rule for exp",
-    "HEATConv": "no rule for",
     "MeshCNNConv": "no rule for __getitem__",
     "NNConv": "no rule for matmul",
     "PNAConv": "no rule for cat",
@@ -78,7 +80,15 @@ def test_on_a_kernel_in_double_precision(name):
 @on_kernels
 @pytest.mark.parametrize(
     "name",
-    ["APPNP", "EdgeConv", "GINEConv", "GMMConv", "HGTConv", "ResGatedGraphConv", "TransformerConv"],
+    [
+        "APPNP",
+        "PointNetConv",
+        "GINEConv",
+        "GMMConv",
+        "HGTConv",
+        "ResGatedGraphConv",
+        "TransformerConv",
+    ],
 )
 def test_in_single_precision_on_a_graph(backend, name):
     fused, stock, inputs = built(name)
@@ -124,7 +134,6 @@ def test_no_tensor_has_edges_times_channels(name):
         lambda **k: pyg.GraphConv(WIDTH, 5, aggr="min", **k),
         lambda **k: pyg.TransformerConv(WIDTH, 3, heads=2, beta=True, **k),
         lambda **k: pyg.EGConv(WIDTH, 8, ["symnorm", "max", "std"], num_heads=2, **k),
-        lambda **k: pyg.FeaStConv(WIDTH, 5, heads=3, **k),
         lambda **k: pyg.GeneralConv(WIDTH, 5, heads=2, attention=True, **k),
     ],
 )
@@ -198,14 +207,14 @@ def test_attention_weights_are_returned():
 
 def test_hops_share_one_preparation(monkeypatch):
     fused, _, inputs = built("APPNP")
-    made, init = [], nk.Graph.__init__
-    monkeypatch.setattr(nk.Graph, "__init__", lambda *args: made.append(init(*args)))
+    made, survey = [], backends.load("cpu").survey
+    monkeypatch.setattr(backends.load("cpu"), "survey", lambda *a: made.append(a) or survey(*a))
     with running("cpu") as record:
         fused(*inputs)
     assert (record.fused, len(made)) == (4, 1)
 
 
-@pytest.mark.parametrize("name", ["GINConv", "TransformerConv", "EdgeConv"])
+@pytest.mark.parametrize("name", ["GINConv", "TransformerConv", "PointNetConv"])
 def test_a_large_graph_with_our_own_products(name):
     fused, stock, inputs = built(name, 5000, 12_000, 64)
     with running("cpu"):
@@ -213,7 +222,9 @@ def test_a_large_graph_with_our_own_products(name):
     assert_accurate(found, run(stock, inputs, torch.float64), run(stock, inputs, torch.float32))
 
 
-@pytest.mark.parametrize("name", ["GINEConv", "TransformerConv", "EdgeConv", "APPNP", "GMMConv"])
+@pytest.mark.parametrize(
+    "name", ["GINEConv", "TransformerConv", "PointNetConv", "APPNP", "GMMConv"]
+)
 def test_autocast_gives_pygs_dtypes(name):
     fused, stock, inputs = built(name)
     with torch.autocast("cpu"), running("cpu"):
