@@ -6,6 +6,7 @@ import gc
 import os
 from collections.abc import Callable
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,24 +14,37 @@ from torch import Tensor
 from nasc_kernels.runtime.compat import is_view_of_parameter
 
 
-def peak_memory(call: Callable[[], object], device: torch.device | str) -> int:
-    """The most bytes that torch's allocator held during `call`, above what it held before."""
+class MemoryUse(NamedTuple):
+    """Bytes that torch's allocator held, above what it held before a call."""
+
+    peak: int
+    kept: int  # After the call, while its result is alive.
+
+
+def memory_use(call: Callable[[], object], device: torch.device | str) -> MemoryUse:
     device = torch.device(device)
     gc.collect()
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        call()
+        _result = call()
         torch.cuda.synchronize(device)
-        return torch.cuda.max_memory_allocated(device) - before
+        peak, after = torch.cuda.max_memory_allocated(device), torch.cuda.memory_allocated(device)
+        return MemoryUse(peak - before, after - before)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces itself on stderr.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
+        _result = call()
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events), initial=0))
+    held = list(accumulate((event.nbytes() for event in events), initial=0))
+    return MemoryUse(max(held), held[-1])
+
+
+def peak_memory(call: Callable[[], object], device: torch.device | str) -> int:
+    """The most bytes that torch's allocator held during `call`, above what it held before."""
+    return memory_use(call, device).peak
 
 
 def saved_bytes(call: Callable[[], object]) -> int:
