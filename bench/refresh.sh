@@ -6,7 +6,7 @@
 # MACHINE names the folder under bench/results. DATA_ROOT holds the real data sets, or receives
 # them. DEVICE=cuda measures a GPU. A part that fails keeps its old result, and the others go on.
 set -u
-all=(layers any-layer wrapped coverage sweep models overhead scaling capacity)
+all=(layers any-layer wrapped coverage small sweep models overhead scaling capacity)
 if (($# < 2)); then
     echo "usage: $0 MACHINE DATA_ROOT [PART...]; the parts are ${all[*]}" >&2
     exit 2
@@ -24,7 +24,8 @@ for part; do
             --dataset tolokers arxiv-like --root "$root" --budget 1.5) ;;
         wrapped) words=(layers --layers WithNASC WithNASC-own GATv2-residual --dataset tolokers
             --root "$root" --against pyg --budget 3) ;;
-        coverage) words=(coverage) ;;
+        coverage) words=(coverage --budget 0.3) ;;
+        small) words=(small) ;;
         sweep) words=(layers --plot "$out") ;;
         models) words=(models --dataset Cora CiteSeer chameleon cornell texas wisconsin --root "$root") ;;
         overhead) words=(overhead --scale 1 --rounds 7) ;;

@@ -14,7 +14,7 @@ from nasc_kernels.bench.cases.cases import RESIDUAL
 from nasc_kernels.bench.commands import results
 from nasc_kernels.bench.commands.layer_tables import best_unfused
 from nasc_kernels.bench.harness import report
-from nasc_kernels.bench.harness.report import Row, Table
+from nasc_kernels.bench.harness.report import TORCHS_PRODUCT, Row, Table
 
 PAGES = ("README.md", "docs/results.md", "docs/swapping.md")
 
@@ -50,7 +50,7 @@ def _blocks(name: str, page: Path, folder: Path) -> list[str]:
             blocks.append(source)
         elif name == "headline":
             table = _speed_ups(f"On {report.conditions(result)}", rows, False, _OPS)
-            blocks.append(table.markdown())
+            blocks.append(_with_product_range(table, rows).markdown())
         elif name == "products":
             title = "Speed-up over the fastest unfused contender (and over PyG), with {} product"
             blocks += [source, _speed_ups(title.format("our"), rows, False).markdown()]
@@ -65,13 +65,26 @@ def _speed_ups(title: str, rows: list[Row], by_torch: bool, omitted: tuple[str, 
     for row in rows:
         if row["layer"] not in (RESIDUAL, *omitted):
             fused, stock = row["contenders"][FUSED], row["contenders"].get(PYG)
-            fused = row.get("with_torchs_product", fused) if by_torch else fused
+            fused = row.get(TORCHS_PRODUCT, fused) if by_torch else fused
             cell = report.times(best_unfused(row)[1], fused)
             cell += f" ({over_pyg})" if (over_pyg := report.times(stock, fused)) else ""
             cells.setdefault(row["layer"], {})[report.graph_name(row["graph"])] = cell
     graphs = list(dict.fromkeys(report.graph_name(row["graph"]) for row in rows))
     lines = [[layer, *(row.get(name, "") for name in graphs)] for layer, row in cells.items()]
     return Table(title, ["layer", *graphs], lines)
+
+
+def _with_product_range(table: Table, rows: list[Row]) -> Table:
+    """Add what our matrix product gives each layer, from the least to the most over the graphs."""
+    if any(TORCHS_PRODUCT in row for row in rows):
+        table.header.append("of which our product")
+        table.notes.append(report.PRODUCT_NOTE)
+        for line in table.rows:
+            own = [row for row in rows if row["layer"] == line[0]]
+            pairs = [(row.get(TORCHS_PRODUCT), row["contenders"][FUSED]) for row in own]
+            gains = list(filter(None, (report.quotient(*pair) for pair in pairs)))
+            line.append(f"{min(gains):.2f} to {max(gains):.2f}×" if gains else "")
+    return table
 
 
 if __name__ == "__main__":

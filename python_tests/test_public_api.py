@@ -61,7 +61,7 @@ def flags(capsys):
     commands = [("nasc-train", train_cli, []), ("nasc-predict", predict_cli, [])]
     commands += [
         ("nasc-bench", bench_cli, [w])
-        for w in ("layers", "models", "overhead", "scaling", "steps", "coverage")
+        for w in ("layers", "models", "overhead", "scaling", "steps", "coverage", "small")
     ]
     for name, cli, words in commands:
         with pytest.raises(SystemExit):

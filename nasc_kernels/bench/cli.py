@@ -19,7 +19,7 @@ from nasc_kernels.bench.cases import zoo
 from nasc_kernels.bench.cases.case import BASELINES
 from nasc_kernels.bench.cases.cases import LAYERS
 from nasc_kernels.bench.cases.graphs import STAND_INS
-from nasc_kernels.bench.commands import plot, results, scaling, steps
+from nasc_kernels.bench.commands import plot, results, scaling, small, steps
 from nasc_kernels.bench.harness import process, report
 from nasc_kernels.bench.harness.contest import BenchmarkError
 from nasc_kernels.bench.harness.timing import Failure, attempt
@@ -162,6 +162,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add("--ways", nargs="+", choices=steps.WAYS, help="default: all")
     add = command("coverage", "what `fuse` does for each of PyG's conv layers")
     add("--layers", nargs="+", choices=zoo.names(), metavar="NAME", help="default: all")
+    add = command("small", "`fuse` on tiny graphs, few channels and few edges, beside PyG")
+    known = [*zoo.names(), zoo.OWN_LAYER]
+    add("--layers", nargs="+", choices=known, metavar="NAME", help=", ".join(small.LAYERS))
 
     if words[:1] in (["-h"], ["--help"]):
         print(parser.format_help(), commands.choices["layers"].format_help(), sep="\n", end="")

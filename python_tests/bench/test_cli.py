@@ -195,6 +195,7 @@ def test_steps_compares_and_times_each_way(tmp_path, capsys):
     for row in rows:
         fused = row["contenders"]["fused"]
         assert fused == {"failure": "needs a GPU"} if row["way"] == "captured" else fused["agrees"]
+        assert row["way"] == "new" or "reason" not in fused
     assert "32 molecules" in capsys.readouterr().out and list(tmp_path.iterdir()) == [path]
 
 

@@ -52,8 +52,14 @@ def test_half_precision_is_compared_with_fp32(layer, dtype):
 
 
 def test_dropout_is_on_again_after_the_comparison():
-    step = enter(make_case("NASCConv", GRAPH, SHAPE), [FUSED, CSR])[FUSED].step
+    step = enter(make_case("NASCConv-dropout", GRAPH, SHAPE), [FUSED, CSR])[FUSED].step
     assert not torch.equal(step()[0], step()[0])
+
+
+@pytest.mark.parametrize("layer", ["NASCConv", "residual"])
+def test_the_headlines_nasc_has_no_dropout(layer):
+    for entry in enter(make_case(layer, GRAPH, SHAPE), [FUSED, PYG]).values():
+        assert torch.equal(entry.step()[0], entry.step()[0])
 
 
 def spoil(case, name, change):

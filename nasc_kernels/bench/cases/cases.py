@@ -8,7 +8,6 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch.nn import functional
-from torch_geometric.utils import add_self_loops, remove_self_loops
 
 import nasc_kernels as nk
 from nasc_kernels.bench.cases import generic, unfused
@@ -30,6 +29,7 @@ from nasc_kernels.bench.cases.graphs import Workload
 
 NASC = "NASCConv"
 RESIDUAL = "residual"
+NASC_DROPOUT = "NASCConv-dropout"  # Apart, since torch's slow dropout on a CPU adds to its ratio.
 WRAPPED: dict[str, dict[str, Any]] = {  # The options of `WithNASC` around GATv2Conv.
     "WithNASC": {"neighbors": "mean"},
     "WithNASC-own": {"neighbors": "own"},
@@ -42,6 +42,9 @@ def make_case(layer: str, graph: Workload, shape: Shape) -> Case:
     case = Case(layer, graph, shape)
     LAYERS[layer](case)
     case.modules.to(shape.device, shape.dtype)
+    if shape.device.type == "cuda":  # These cases measure the kernels, at whatever size.
+        prepare = case.contenders[FUSED]
+        case.contenders[FUSED] = lambda: nk.use_backend("triton")(prepare())
     case.contenders = {
         name: case.contenders[name] for name in CONTENDERS if name in case.contenders
     }
@@ -89,7 +92,7 @@ def _drop_in(case: Case, *args: Any, extra: tuple[Tensor, ...] = (), **options: 
 
 
 def _with_loops(case: Case) -> Tensor:
-    return add_self_loops(remove_self_loops(case.edge_index)[0], num_nodes=case.graph.num_nodes)[0]
+    return unfused.with_loops(case.edge_index, case.graph.num_nodes)
 
 
 def _attention(case: Case) -> None:
@@ -142,11 +145,12 @@ def _gcn2(case: Case) -> None:
 
 
 def _nasc(case: Case) -> None:
-    skip = "nasc" if case.layer == NASC else "res"
-    conv = nk.nn.NASCConv(case.shape.channels, alpha="node", skip=skip, dropout=0.5)
+    skip = "res" if case.layer == RESIDUAL else "nasc"
+    dropout = 0.5 if case.layer == NASC_DROPOUT else 0.0
+    conv = nk.nn.NASCConv(case.shape.channels, alpha="node", skip=skip, dropout=dropout)
     gather = pyg.SimpleConv()
     case.modules.append(conv)
-    case.products, case.has_dropout = 1, True
+    case.products, case.has_dropout = 1, dropout > 0
 
     def by_pyg(x: Tensor, edge_index: Tensor, weight: Tensor) -> Tensor:
         return nasc_tail(conv, x, gather(x, edge_index, weight))
@@ -208,4 +212,4 @@ OWN_LAYERS: dict[str, Callable[[Case], None]] = {
     RESIDUAL: _nasc,
     "spmm": _spmm,
 }
-LAYERS = OWN_LAYERS | dict.fromkeys(WRAPPED, _wrapped) | generic.LAYERS
+LAYERS = OWN_LAYERS | {NASC_DROPOUT: _nasc} | dict.fromkeys(WRAPPED, _wrapped) | generic.LAYERS

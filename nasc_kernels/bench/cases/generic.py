@@ -45,13 +45,14 @@ def _enter(case: Case, stock: torch.nn.Module, *extra: Tensor) -> Any:
     return stock
 
 
-def _linear(case: Case) -> torch.nn.Module:
-    return torch.nn.Linear(case.shape.channels, case.shape.channels)
+def _network(case: Case) -> torch.nn.Module:
+    """Two linear maps with a ReLU between them, as in PyG's `GIN`."""
+    return pyg.MLP([case.shape.channels] * 3, norm=None)
 
 
 def _gin(case: Case) -> None:
-    conv = _enter(case, pyg.GINConv(_linear(case)))
-    case.products = 1
+    conv = _enter(case, pyg.GINConv(_network(case)))
+    case.products = 2
     cached_products(case, "sum", lambda x, h: conv.nn(h + (1 + conv.eps) * x))
 
 
@@ -126,8 +127,8 @@ def _sage_max(case: Case) -> None:
 def _gine(case: Case) -> None:
     device, dtype = case.shape.device, case.shape.dtype
     edge_attr = torch.randn(case.graph.num_edges, EDGE_FEATURES, device=device).to(dtype)
-    conv = _enter(case, pyg.GINEConv(_linear(case), edge_dim=EDGE_FEATURES), edge_attr)
-    case.products = 1
+    conv = _enter(case, pyg.GINEConv(_network(case), edge_dim=EDGE_FEATURES), edge_attr)
+    case.products = 2
 
     def by_dgl() -> Forward:
         ops, graph = unfused.dgl_graph(case.edge_index, case.graph.num_nodes)

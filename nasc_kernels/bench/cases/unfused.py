@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
-from torch_geometric.utils import degree
+from torch_geometric.utils import add_self_loops, degree, remove_self_loops
 
 from nasc_kernels.bench.harness.timing import Unavailable
 
@@ -22,6 +22,11 @@ def normalised(edge_index: Tensor, num_targets: int, norm: str) -> tuple[Tensor,
     if norm == "sym":
         return gcn_norm(edge_index, None, num_targets, dtype=torch.float32)
     return edge_index, degree(edge_index[1], num_targets).reciprocal()[edge_index[1]]
+
+
+def with_loops(edge_index: Tensor, num_nodes: int) -> Tensor:
+    """The edges that attention layers work on: each node has exactly one loop."""
+    return add_self_loops(remove_self_loops(edge_index)[0], num_nodes=num_nodes)[0]
 
 
 def csr_product(

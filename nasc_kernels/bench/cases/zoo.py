@@ -1,56 +1,95 @@
-"""Each of PyG's conv layers that runs without optional packages, with inputs that suit it."""
+"""PyG's conv layers that run without optional packages, built as their papers and examples do."""
 
 from typing import Any
 
 import torch
 import torch_geometric.nn.conv as convs
 from torch import Tensor
-from torch.nn import Linear, Module, Sequential, SiLU
+from torch.nn import Module
+from torch_geometric.nn import MLP
+
+TWINS = ("GCNConv", "SAGEConv", "GCN2Conv", "GATConv", "GATv2Conv")
+OWN_LAYER = "MyConv"
 
 _EDGE_FEATURES, _KINDS = 4, 3
 _RELATION = ("node", "to", "node")
+_WITH_EDGES = "ResGatedGraphConv-edges TransformerConv-edges"  # Beside the forms without.
 _LEFT_OUT = """MessagePassing CuGraphGATConv CuGraphRGCNConv CuGraphSAGEConv DynamicEdgeConv
     FusedGATConv GravNetConv PANConv SplineConv XConv"""
 
 
+class MyConv(convs.MessagePassing):
+    """The README's example of a user's own layer."""
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return self.propagate(edge_index, x=x)
+
+    def message(self, x_i: Tensor, x_j: Tensor) -> Tensor:
+        return (x_i + x_j).sigmoid() * x_j
+
+
 def names() -> list[str]:
-    return sorted(set(convs.__all__) - set(_LEFT_OUT.split()))
+    return sorted({*convs.__all__, *_WITH_EDGES.split()} - set(_LEFT_OUT.split()))
 
 
 def make_layer(name: str, width: int) -> Module:
-    """The layer with `width` channels in and out, and its default options where it has them."""
-
-    def net(inputs: int, outputs: int = width) -> Module:
-        return Sequential(Linear(inputs, outputs), SiLU())
-
+    """The layer with `width` channels in and out. `MLP` has ReLU, and by default batch norm."""
+    cls = MyConv if name == OWN_LAYER else getattr(convs, name.removesuffix("-edges"))
     both, rank, types = (width, width), _EDGE_FEATURES, (["node"], [_RELATION])
-    arguments: dict[str, Any] = {
-        "AGNNConv LGConv SimpleConv WLConv WLConvContinuous": lambda: (),
-        "AntiSymmetricConv DNAConv FAConv": lambda: (width,),
-        "ChebConv FastRGCNConv RGATConv RGCNConv": lambda: (*both, _KINDS),
-        "HANConv HGTConv": lambda: (*both, types),
-        "APPNP": lambda: (4, 0.2),
-        "CGConv": lambda: (width, rank),
-        "DirGNNConv": lambda: (convs.GraphConv(*both),),
-        "EdgeConv": lambda: (net(2 * width),),
-        "GCN2Conv": lambda: (width, 0.2),
-        "GINConv": lambda: (net(width),),
-        "GINEConv": lambda: (net(width), 0.1, True, rank),
-        "GMMConv": lambda: (*both, rank, 3),
-        "GPSConv": lambda: (width, convs.GINConv(net(width))),
-        "GatedGraphConv": lambda: (width, 2),
-        "HEATConv": lambda: (*both, _KINDS, _KINDS, 5, rank, 5),
-        "HeteroConv": lambda: ({_RELATION: convs.GraphConv(*both)},),
-        "NNConv": lambda: (*both, net(rank, width * width)),
-        "PDNConv": lambda: (*both, rank, 8),
-        "PNAConv": lambda: (*both, ["mean", "min", "std"], ["attenuation"], torch.arange(6)),
-        "PPFConv": lambda: (net(width + 4),),
-        "PointGNNConv": lambda: (net(width, 3), net(width + 3), net(width)),
-        "PointNetConv": lambda: (net(width + 3),),
-        "SSGConv": lambda: (*both, 0.2),
-        "SignedConv": lambda: (*both, True),
+    heads = 1 if width % 4 else 4
+    split = (width, width // heads, heads)
+
+    def net(*sizes: int, **options: Any) -> Module:
+        return MLP(list(sizes), norm=None, **options)
+
+    recipes: dict[str, Any] = {
+        "AGNNConv LGConv SimpleConv WLConv WLConvContinuous": cls,
+        "AntiSymmetricConv FAConv": lambda: cls(width),
+        "ChebConv FastRGCNConv RGATConv RGCNConv": lambda: cls(*both, _KINDS),
+        "GATConv GATv2Conv SuperGATConv TransformerConv": lambda: cls(*split),
+        "HANConv HGTConv": lambda: cls(*both, types, heads),
+        "APPNP": lambda: cls(10, 0.1),
+        "ARMAConv": lambda: cls(*both, num_stacks=3, num_layers=2, shared_weights=True),
+        "CGConv": lambda: cls(width, rank, batch_norm=True),
+        "DNAConv": lambda: cls(width, heads, groups=heads),
+        "DirGNNConv": lambda: cls(convs.SAGEConv(*both)),
+        "EGConv": lambda: cls(*both, ["sum", "mean", "max"], heads),
+        "EdgeConv": lambda: cls(MLP([2 * width, *both])),
+        "FeaStConv": lambda: cls(*both, heads),
+        "GCN2Conv": lambda: cls(width, 0.1, 0.5, layer=2),
+        "GENConv": lambda: cls(*both, learn_t=True, norm="layer"),
+        "GINConv": lambda: cls(MLP([width, *both])),
+        "GINEConv": lambda: cls(net(width, *both)),
+        "GMMConv": lambda: cls(*both, rank, 3),
+        "GPSConv": lambda: cls(width, convs.GINConv(net(width, *both)), heads),
+        "GatedGraphConv": lambda: cls(width, 2),
+        "HEATConv": lambda: cls(*split[:2], _KINDS, _KINDS, 5, rank, 5, heads),
+        "HeteroConv": lambda: cls({_RELATION: convs.SAGEConv(*both)}),
+        "NNConv": lambda: cls(*both, net(rank, 128, width * width), "mean"),
+        "PDNConv": lambda: cls(*both, rank, 8),
+        "PNAConv": lambda: cls(
+            *both,
+            ["mean", "min", "max", "std"],
+            ["identity", "amplification", "attenuation"],
+            torch.arange(6),
+            edge_dim=rank,
+            towers=heads,
+            divide_input=True,
+        ),
+        "PPFConv": lambda: cls(MLP([width + 4, *both])),
+        "PointGNNConv": lambda: cls(net(*both, 3), net(width + 3, *both), net(width, *both)),
+        "PointNetConv": lambda: cls(MLP([width + 3, width, *both]), add_self_loops=False),
+        "PointTransformerConv": lambda: cls(
+            *both, net(3, 64, width, plain_last=False), net(width, 64, width, plain_last=False)
+        ),
+        "ResGatedGraphConv-edges": lambda: cls(*both, edge_dim=rank),
+        "SGConv": lambda: cls(*both, K=2),
+        "SSGConv": lambda: cls(*both, 0.05, K=16),
+        "SignedConv": lambda: cls(*both, True),
+        "TransformerConv-edges": lambda: cls(*split, edge_dim=rank),
+        OWN_LAYER: lambda: cls("mean"),
     }
-    layer: Module = getattr(convs, name)(*_entry(arguments, name, lambda: both)())
+    layer: Module = _entry(recipes, name, lambda: cls(*both))()
     return layer
 
 
@@ -65,9 +104,11 @@ def make_inputs(name: str, x: Tensor, edge_index: Tensor) -> tuple[Any, ...]:
         x.new_empty(edges, _EDGE_FEATURES).uniform_(),
         x.new_empty(2, nodes, 3).normal_(),
     )
+    if name in ("GENConv", "GINEConv"):  # Models embed the edges' features before these.
+        return x, edge_index, x.new_empty(edges, x.size(1)).normal_()
     around = torch.arange(nodes, device=x.device).repeat_interleave(4)
     inputs: dict[str, tuple[Any, ...]] = {
-        "CGConv GINEConv GMMConv NNConv PDNConv": (x, edge_index, attr),
+        f"CGConv GMMConv NNConv PDNConv PNAConv {_WITH_EDGES}": (x, edge_index, attr),
         "FastRGCNConv RGATConv RGCNConv": (x, edge_index, kinds(edges)),
         "FAConv GCN2Conv": (x, x, edge_index),
         "HANConv HGTConv HeteroConv": ({"node": x}, {_RELATION: edge_index}),

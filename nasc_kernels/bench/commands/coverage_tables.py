@@ -26,6 +26,6 @@ def tables(rows: list[Row]) -> list[Table]:
         f"channels. The small batch is {graph_size(batch['graph'])}, with {batch['channels']}."
     )
     header = ["layer", "what it gets", "speed-up", "memory saving", "speed-up, small batch"]
-    return [
-        Table("Forward plus backward on a new graph, fused against stock", header, lines, 2, [note])
-    ]
+    title = "Forward plus backward on a new graph, fused against stock"
+    table = Table(title, header, lines, 2, [note])
+    return [table.with_product_share([row["large"] for row in rows])]

@@ -50,7 +50,8 @@ def summary(rows: list[Row]) -> Table:
     header = ["graph", "layer", "fastest unfused", "its ms", "fused ms", "speed-up", "over PyG"]
     note = "Memory saving is the lowest unfused peak over the fused peak."
     title = "Forward plus backward, against the fastest unfused contender"
-    return Table(title, [*header, "memory saving", "time / floor"], lines, 3, [note])
+    header += ["memory saving", "time / floor"]
+    return Table(title, header, lines, 3, [note]).with_product_share(rows)
 
 
 def overhead(rows: list[Row]) -> Table:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from nasc_kernels import backends
 from nasc_kernels.bench.cases import cases
 from nasc_kernels.bench.cases.case import BASELINES, CONTENDERS, EAGER, FUSED, Case, Forward, Shape
 from nasc_kernels.bench.cases.cases import BASELINE_OF, NASC, make_case
@@ -17,7 +16,8 @@ from nasc_kernels.bench.cases.floor import measure_floor
 from nasc_kernels.bench.cases.graphs import Workload, molecules
 from nasc_kernels.bench.cases.sources import find_graph
 from nasc_kernels.bench.harness.contest import Entry, compare, on_kernels, race
-from nasc_kernels.bench.harness.report import Row
+from nasc_kernels.bench.harness.own_product import with_torchs_product
+from nasc_kernels.bench.harness.report import TORCHS_PRODUCT, Row
 from nasc_kernels.bench.harness.timing import Failure, attempt, timed
 from nasc_kernels.graph import cache
 from nasc_kernels.runtime.measure import saved_bytes
@@ -83,29 +83,11 @@ def measure(
             entries[layer, name] = entry
         row["contenders"] = {name: entry.record for name, entry in entered.items()}
         row["floor"] = floor_of(case)
-        if (step := entered[FUSED].step) is not None and case.products and _has_own_product(shape):
-            entries[layer, "torch's"] = other = Entry(True, partial(_with_torchs_product, step))
-            other.run(other.step)
-            row["with_torchs_product"] = other.record
+        if case.products and (other := with_torchs_product(entered[FUSED], shape.device)):
+            entries[layer, TORCHS_PRODUCT], row[TORCHS_PRODUCT] = other, other.record
     show("timing")
     race(entries, shape.device, budget)
     return rows
-
-
-def _has_own_product(shape: Shape) -> bool:
-    backend = backends.select(backends.chosen(), shape.device.type, torch.float32)
-    return backend.product_pays(torch.empty(2**16, 128, device="meta"), 128)
-
-
-def _with_torchs_product(step: Callable[[], object]) -> None:
-    """A fused step as CPUs run it that have no use for this package's own matrix product."""
-    from nasc_kernels.backends.cpu.product import OWN_PRODUCT  # It needs the C++ extension.
-
-    OWN_PRODUCT.is_on = False
-    try:
-        step()
-    finally:
-        OWN_PRODUCT.is_on = True
 
 
 def describe(layer: str, graph: Workload, shape: Shape) -> Row:

@@ -1,7 +1,14 @@
 """The tables of `nasc-bench models`."""
 
 from nasc_kernels.bench.cases.case import FUSED
-from nasc_kernels.bench.harness.report import Row, Table, graph_name, milliseconds, times
+from nasc_kernels.bench.harness.report import (
+    TORCHS_PRODUCT,
+    Row,
+    Table,
+    graph_name,
+    milliseconds,
+    times,
+)
 
 STOCK, FUSED_DENSE = "stock", "fused, dense x"
 
@@ -22,20 +29,24 @@ def tables(rows: list[Row]) -> list[Table]:
 
 
 def _times(rows: list[Row], phase: str) -> Table:
-    lines = []
+    lines, measured = [], []
     for row in rows:
         for name, model in row["models"].items():
             stock, fused, dense = (model[phase][kind] for kind in (STOCK, FUSED, FUSED_DENSE))
             figures = milliseconds(stock), milliseconds(fused), times(stock, fused)
             labels = graph_name(row["graph"]), name, str(model["layers"])
             lines.append([*labels, *figures, milliseconds(dense), times(stock, dense)])
+            measured.append({"contenders": model[phase]})
+            if TORCHS_PRODUCT in model:
+                measured[-1][TORCHS_PRODUCT] = model[TORCHS_PRODUCT].get(phase)
     header = ["graph", "model", "layers", "stock PyG ms", "fused ms", "speed-up"]
     header += ["fused with dense x, ms", "its speed-up"]
     title = (
         "A training epoch: forward, loss, backward and Adam" if phase == "epoch" else "Inference"
     )
     note = "The fused model skips the features' zeros; with dense x it does not."
-    return Table(title, header, lines, 2, [note] * (phase == "epoch"))
+    table = Table(title, header, lines, 2, [note] * (phase == "epoch"))
+    return table.with_product_share(measured)
 
 
 def _ratios(rows: list[Row]) -> Table:

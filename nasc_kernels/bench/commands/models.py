@@ -19,7 +19,8 @@ from nasc_kernels.bench.cases.sources import find_graph, load_real
 from nasc_kernels.bench.cases.training import results, still_adam, train
 from nasc_kernels.bench.commands.model_tables import FUSED_DENSE, PAPER, STOCK
 from nasc_kernels.bench.harness.contest import BenchmarkError, Entry, compare, on_kernels, race
-from nasc_kernels.bench.harness.report import Row
+from nasc_kernels.bench.harness.own_product import with_torchs_product
+from nasc_kernels.bench.harness.report import TORCHS_PRODUCT, Row
 from nasc_kernels.models.features import SparseFeatures
 from nasc_kernels.nn import FDGATIIConv
 from nasc_kernels.train.config import presets
@@ -81,6 +82,10 @@ def _measure(args: Namespace, graph: Workload, preset: str, x: Tensor, labels: T
             for (name, kind), entry in entries.items():
                 entry.run(entry.step)
                 described[name].setdefault(phase, {})[kind] = entry.record
+            for name in described:
+                if other := with_torchs_product(entries[name, FUSED], args.device, len(x)):
+                    entries[name, TORCHS_PRODUCT] = other
+                    described[name].setdefault(TORCHS_PRODUCT, {})[phase] = other.record
             race(entries, args.device, args.budget)
     return {"graph": graph.describe(), "preset": preset, "models": described}
 

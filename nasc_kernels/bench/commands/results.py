@@ -6,6 +6,7 @@ from nasc_kernels.bench.commands import (
     model_tables,
     overhead_tables,
     scaling_tables,
+    small_tables,
     step_tables,
 )
 from nasc_kernels.bench.harness.report import Row, Table
@@ -15,6 +16,7 @@ _TABLES = {
     "layers": layer_tables.tables,
     "models": model_tables.tables,
     "overhead": overhead_tables.tables,
+    "small": small_tables.tables,
     "steps": step_tables.tables,
     "scaling": scaling_tables.tables,
 }

@@ -16,8 +16,9 @@ from nasc_kernels.bench.cases.graphs import Workload
 from nasc_kernels.bench.cases.sources import find_graph
 from nasc_kernels.bench.commands.layers import describe, enter, floor_of
 from nasc_kernels.bench.harness.contest import Entry, on_kernels, race
+from nasc_kernels.bench.harness.own_product import with_torchs_product
 from nasc_kernels.bench.harness.process import peak_resident_bytes
-from nasc_kernels.bench.harness.report import Row
+from nasc_kernels.bench.harness.report import TORCHS_PRODUCT, Row
 from nasc_kernels.bench.harness.timing import timed
 from nasc_kernels.graph import cache
 
@@ -87,8 +88,11 @@ def _first_seen(args: Namespace, shape: Shape) -> Iterator[Row]:
                 entries = enter(case, [FUSED, PYG])
                 if entries[FUSED].step is not None:
                     entries[FUSED].step = partial(unprepared, entries[FUSED].step)
+                row = {**describe(layer, graph, shape), "contenders": _records(entries)}
+                if other := with_torchs_product(entries[FUSED], shape.device, graph.num_nodes):
+                    entries[TORCHS_PRODUCT], row[TORCHS_PRODUCT] = other, other.record
                 race(entries, shape.device, args.budget)
-                yield {**describe(layer, graph, shape), "contenders": _records(entries)}
+                yield row
 
 
 def _capacity(args: Namespace, shape: Shape) -> Iterator[Row]:

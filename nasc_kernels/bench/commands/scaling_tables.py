@@ -67,7 +67,8 @@ def _first_seen(rows: list[Row]) -> Table:
         figures = f"{row['graph']['edges']:,}", *map(milliseconds, pair), times(*pair)
         lines.append([graph_name(row["graph"]), row["layer"], *figures])
     header = ["graph", "layer", "edges", "PyG ms", "fused ms", "speed-up"]
-    return Table("A new graph on every call, preparation included", header, lines, 2)
+    title = "A new graph on every call, preparation included"
+    return Table(title, header, lines, 2).with_product_share(rows)
 
 
 def _capacity(rows: list[Row]) -> Table:

@@ -3,7 +3,7 @@
 import copy
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 import nasc_kernels as nk
-from nasc_kernels.bench.cases import graphs
+from nasc_kernels.bench.cases import graphs, unfused
 from nasc_kernels.bench.cases.case import FUSED, PYG
 from nasc_kernels.bench.cases.graphs import Workload
 from nasc_kernels.bench.cases.sources import find_graph
-from nasc_kernels.bench.harness.contest import Entry, compare, on_kernels, race
-from nasc_kernels.bench.harness.report import Row
+from nasc_kernels.bench.harness.contest import Entry, compare, race
+from nasc_kernels.bench.harness.own_product import with_torchs_product
+from nasc_kernels.bench.harness.report import TORCHS_PRODUCT, Row
 from nasc_kernels.bench.harness.timing import Unavailable
 from nasc_kernels.train.sampler import NeighborSampler
 
@@ -55,9 +56,12 @@ def run(args: Namespace) -> Iterator[Row]:
         plan += [(way, graph, name) for graph in workloads for name in names]
     for way, graph, name in tqdm(plan, leave=False):
         entries = _enter(way, graph, name, args)
-        race(entries, args.device, args.budget)
         records = {contender: entry.record for contender, entry in entries.items()}
-        yield {"way": way, "graph": graph.describe(), "model": name, "contenders": records}
+        row: Row = {"way": way, "graph": graph.describe(), "model": name, "contenders": records}
+        if other := with_torchs_product(entries[FUSED], args.device):
+            entries[TORCHS_PRODUCT], row[TORCHS_PRODUCT] = other, other.record
+        race(entries, args.device, args.budget)
+        yield row
 
 
 def _enter(way: str, graph: Workload, name: str, args: Namespace) -> dict[str, Entry]:
@@ -69,12 +73,13 @@ def _enter(way: str, graph: Workload, name: str, args: Namespace) -> dict[str, E
     edge_index, label = graph.edge_index.to(args.device), f"{name} on {graph.name} ({way})"
 
     def first(make: Callable[[Trial], Step], trial: Trial, entry: Entry) -> tuple[Tensor, ...]:
-        def start() -> tuple[Tensor, ...]:
-            torch.manual_seed(1)
+        torch.manual_seed(1)
+        with nk.record_calls() as calls:
             entry.step = make(trial)
-            return entry.step()
-
-        return on_kernels(label, start) if entry.ours else start()
+            results = entry.step()
+        if calls.fallbacks:  # Users get PyG's path where that is faster, so it is timed too.
+            entry.record["reason"] = calls.fallbacks[0].partition(": ")[2]
+        return results
 
     plain, exact = WAYS["sampled" if way == "sampled" else "new"], Entry(ours=False)
     in_fp32 = Trial(copy.deepcopy(stock).float(), False, x.float(), edge_index)
@@ -121,8 +126,26 @@ def _autocast(trial: Trial) -> Step:
 
 
 def _compiled(trial: Trial) -> Step:
+    trial, edges = (trial, (trial.edge_index,)) if trial.is_fused else _for_the_compiler(trial)
     forward = torch.compile(trial.model, dynamic=False)
-    return lambda: trial.differentiate(forward(trial.x, trial.edge_index))
+    return lambda: trial.differentiate(forward(trial.x, *edges))
+
+
+def _for_the_compiler(trial: Trial) -> tuple[Trial, tuple[Tensor, ...]]:
+    """As PyG's guide advises: loops and weights are made beforehand, or they break the graph."""
+    model, nodes = copy.deepcopy(trial.model), trial.x.size(0)
+    edges: tuple[Tensor, ...] = (trial.edge_index,)
+    if isinstance(model, pyg.GCN):
+        edge_index, weight = unfused.normalised(trial.edge_index, nodes, "sym")
+        edges = edge_index, weight.to(trial.x.dtype)
+    elif isinstance(model, pyg.GAT):
+        edges = (unfused.with_loops(trial.edge_index, nodes),)
+    for conv in model.modules():
+        if isinstance(conv, pyg.GCNConv):
+            conv.normalize = False
+        elif isinstance(conv, pyg.GATv2Conv):
+            conv.add_self_loops = False
+    return replace(trial, model=model), edges
 
 
 def _captured(trial: Trial) -> Step:

@@ -9,6 +9,11 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
+TORCHS_PRODUCT = "with_torchs_product"  # In a row: the fused record with our product switched off.
+PRODUCT_NOTE = (
+    "The last column is the factor that this library's own matrix product gives. Divide by it "
+    "for the gain of fusion alone, as on Intel and Arm processors."
+)
 
 Row = dict[str, Any]
 
@@ -32,6 +37,15 @@ class Table:
         rule = ["---" if column < self.labels else "--:" for column in range(len(self.header))]
         lines = [f"| {' | '.join(cells)} |" for cells in (self.header, rule, *self.rows)]
         return "\n\n".join([f"**{self.title}**", "\n".join(lines), *self.notes])
+
+    def with_product_share(self, rows: list[Row]) -> "Table":
+        """Add how much of each row's speed-up is our matrix product, if that was measured."""
+        if any(TORCHS_PRODUCT in row for row in rows):
+            self.header.append("of which our product")
+            for line, row in zip(self.rows, rows, strict=True):
+                line.append(times(row.get(TORCHS_PRODUCT), row["contenders"]["fused"]))
+            self.notes.append(PRODUCT_NOTE)
+        return self
 
     def _padded(self) -> Iterable[list[str]]:
         lines = [self.header, *self.rows]
