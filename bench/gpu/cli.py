@@ -59,13 +59,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         chosen, faults = [stage for stage in plan if stage.name in args.stages], []
         planned = sum(stage.seconds for stage in chosen)
         left = planned if args.minutes is None else 58 * args.minutes - (time.time() - start)
+        spare = sum(stage.seconds for stage in plan) - planned if args.minutes is None else 0
         try:
             with (
                 _saving(work, archive),
-                closing(run_stages(chosen, work, left / planned)) as outcomes,
+                closing(run_stages(chosen, work, left / planned, spare)) as outcomes,
             ):
                 for name, status, spent, detail in outcomes:
                     print(f"{name:<22} {status:<12} {spent:4.0f} s  {detail}".rstrip(), flush=True)
+                    if table := stages.shown(name, work):
+                        print(f"\n{table}\n", flush=True)
                     faults += [name] * (status not in (PASSED, SKIPPED))
                     summary["outcomes"][name] = {
                         "status": status,

@@ -14,6 +14,8 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 DEADLINE = "NASC_DEADLINE"  # In a command's environment: the `time.time()` at which it is stopped.
 
+LONGEST = 540  # The seconds to which spare time may stretch a stage.
+
 PASSED, SKIPPED, FAILED, OUT_OF_TIME = "passed", "not run", "failed", "out of time"
 
 
@@ -47,12 +49,17 @@ class Outcome(NamedTuple):
 
 
 def run_stages(
-    stages: Sequence[Stage], out: Path, scale: float = 1.0
+    stages: Sequence[Stage], out: Path, scale: float = 1.0, spare: float = 0.0
 ) -> Generator[Outcome, None, None]:
-    """One outcome a command. A failure stops nothing, since time on a GPU may be hard to get."""
+    """One outcome a command. A failure stops nothing, since time on a GPU may be hard to get.
+
+    A stage has its share, and up to `LONGEST` also `spare` and the time that earlier ones left.
+    """
+    due = time.time() + spare
     for stage in stages:
-        start, skip = time.time(), stage.skip
-        deadline = start + scale * stage.seconds
+        start, skip, share = time.time(), stage.skip, scale * stage.seconds
+        due += share
+        deadline = start + max(share, min(due - start, LONGEST))
         environment = os.environ | stage.environment | {DEADLINE: str(deadline)}
         if stage.probe and not skip:
             probed = _run("", stage.probe, out / f"{stage.name}-probe.log", environment, deadline)

@@ -1,5 +1,6 @@
 """What the stages run, the most valuable first."""
 
+import json
 import os
 import shutil
 import sys
@@ -8,24 +9,28 @@ from pathlib import Path
 
 from bench.gpu.runner import Stage
 
-# The most seconds that each may take. With the start-up, any one ends within 8 minutes.
+# Each stage's share of a whole run. With the start-up, the first three end within 10 minutes, and
+# all within 30. What a stage leaves goes to the next ones.
 SECONDS = {
-    "parity": 240,
-    "steps": 420,
-    "benchmarks": 420,
-    "train": 240,
-    "overhead": 420,
-    "tests": 420,
-    "compiled": 450,
-    "products": 450,
-    "sweep": 450,
-    "sanitizer": 300,
+    "parity": 210,
+    "headline": 140,
+    "compiled": 220,
+    "break-even": 120,
+    "steps": 240,
+    "benchmarks": 130,
+    "train": 80,
+    "sanitizer": 100,
+    "tests": 90,
+    "products": 110,
+    "overhead": 90,
+    "sweep": 220,
 }
 NAMES = tuple(SECONDS)
 
+_HEADLINE = "GATv2Conv GATConv GCNConv SAGEConv GCN2Conv NASCConv"
 _TESTS = "python_tests/backends/triton"
 _ANY_LAYER = "GINConv TransformerConv SAGEConv-max GINEConv"
-_DTYPES = ("float32", "bfloat16")
+_FAMILIES = "GATv2Conv NASCConv spmm"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 _TRAININGS = {
     "whole": "",
@@ -42,43 +47,64 @@ def plan(out: Path, root: Path | None) -> list[Stage]:
         command = [*_python("nasc_kernels.bench"), *words.split(), *more, "--device", "cuda"]
         return {name: [*command, "--json", str(out / f"{name}.json")]}
 
-    def layers(name: str, dtype: str, against: str, graphs: list[str]) -> dict[str, list[str]]:
-        words = f"layers --layers GATv2Conv NASCConv spmm --budget 0.3 --dtype {dtype}"
-        return bench(f"{name}-{dtype}", f"{words} --against {against} --dataset", *graphs)
+    def layers(name: str, names: str, against: str, graphs: str) -> dict[str, list[str]]:
+        words = f"layers --layers {names} --budget 0.2 --against {against} --dataset {graphs}"
+        return bench(name, words, *(["--root", str(root)] if root else []))
 
-    def in_each_dtype(name: str, against: str, graphs: list[str]) -> dict[str, list[str]]:
-        return {k: v for dtype in _DTYPES for k, v in layers(name, dtype, against, graphs).items()}
-
-    graphs = ["arxiv-like", *(["tolokers", "--root", str(root)] if root else ["tolokers-like"])]
-    compiled = in_each_dtype("compiled", "pyg-compiled csr-compiled", graphs)
-    compiled |= bench("compiled-steps", "steps --budget 0.3 --ways compiled")
+    large = "tolokers arxiv-like" if root else "tolokers-like arxiv-like"
+    rivals, graphs = "pyg csr pyg-compiled csr-compiled", f"cora-like {large}"
+    compiled_steps = bench("compiled-steps", "steps --budget 0.2 --ways compiled")
     train = [*_python("nasc_kernels.train"), "--device", "cuda", "--runs", "1", "--epochs", "20"]
     commands = {
         "parity": {"parity": _python("bench.gpu.parity")},
-        "steps": bench("steps", "steps --budget 0.3 --ways new sampled autocast captured"),
-        "benchmarks": in_each_dtype("layers", "pyg csr", graphs)
-        | bench("any-layer", f"layers --layers {_ANY_LAYER} --budget 0.3 --against pyg csr"),
+        "headline": layers("headline", _HEADLINE, "pyg csr", graphs),
+        "compiled": layers("compiled", _HEADLINE, rivals, graphs),
+        "break-even": {"break-even": [*_python("bench.gpu.break_even"), "--out", str(out)]},
+        "steps": bench("steps", "steps --budget 0.2 --ways new sampled autocast captured")
+        | compiled_steps,
+        "benchmarks": layers("bfloat16", f"{_FAMILIES} --dtype bfloat16", "pyg csr", large)
+        | layers("any-layer", f"spmm {_ANY_LAYER}", "pyg csr", large),
         "train": {
             f"train-{name}": [*train, *words.split(), "--json", str(out / f"train-{name}.json")]
             for name, words in _TRAININGS.items()
         },
-        "overhead": bench("overhead", "overhead --scale 0.25"),
         "tests": {"tests": _pytest(12, _TESTS, f"--ignore={_TESTS}/test_compilation.py")},
-        "compiled": compiled,
-        "products": in_each_dtype("products", "pyg csr pyg-compiled", ["products-like"]),
+        "products": layers("products", _FAMILIES, "pyg csr", "products-like"),
+        "overhead": bench("overhead", "overhead --scale 0.25"),
         "sweep": {
             "sweep": [*_python("bench.gpu.sweep"), "--out", str(out)],
             "parity-after-sweep": _python("bench.gpu.parity"),
         },
     }
+    compiling = {
+        name: _untimed(command)
+        for layer in _HEADLINE.split()
+        for rival in ("pyg-compiled", "csr-compiled")[: 1 if layer.startswith("GAT") else 2]
+        for name, command in layers(f"warm-up-{layer}-{rival}", layer, rival, graphs).items()
+    }
     options: dict[str, dict] = {
         "tests": {"environment": _ONE_THREAD, "skip": _lacking_pytest()},
-        "compiled": {"warm_ups": {f"warm-up-{k}": _untimed(v) for k, v in compiled.items()}},
+        "compiled": {"warm_ups": compiling},
     }
-    stages = [
-        Stage(name, SECONDS[name], commands[name], **options.get(name, {})) for name in commands
-    ]
-    return [*stages, _sanitizer()]
+    stages = {
+        name: Stage(name, SECONDS[name], commands[name], **options.get(name, {}))
+        for name in commands
+    }
+    return [stages.get(name) or _sanitizer() for name in NAMES]
+
+
+def shown(name: str, out: Path) -> str | None:
+    """The table that is printed after a command, from as much as it has measured."""
+    from bench.gpu import break_even  # These import torch, which belongs on the clock.
+    from nasc_kernels.bench.commands.layer_tables import summary
+
+    # Where both are there, the partial file is from the later run.
+    paths = [path for end in ("partial.json", "json") if (path := out / f"{name}.{end}").exists()]
+    if not paths or name not in ("headline", "compiled", "break-even"):
+        return None
+    found = json.loads(paths[0].read_text(encoding="utf-8"))
+    table = break_even.table(found["series"]) if name == "break-even" else summary(found["rows"])
+    return table.text()
 
 
 def _python(module: str) -> list[str]:

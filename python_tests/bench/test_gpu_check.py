@@ -13,7 +13,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from bench.gpu import candidates, cli, parity, runner, stages, sweep
+from bench.gpu import break_even, candidates, cli, parity, runner, stages, sweep
 from bench.gpu.runner import FAILED, OUT_OF_TIME, PASSED, SKIPPED, Stage
 from nasc_kernels.backends import cpu
 from nasc_kernels.backends import triton as kernels
@@ -51,12 +51,22 @@ def test_a_stage_is_stopped_at_its_share_and_leaves_the_next_its_own(tmp_path):
     assert statuses(outcomes) == {"slow": OUT_OF_TIME, "late": OUT_OF_TIME, "next": PASSED}
 
 
-def test_a_command_is_told_its_stages_deadline(tmp_path):
-    report = Stage("b", LONG / 2, {"b": ["printenv", runner.DEADLINE]})
+@pytest.mark.parametrize(
+    ("seconds", "spare", "limit"), [(LONG / 2, 0, LONG), (50, 0, 118), (50, 9000, runner.LONGEST)]
+)
+def test_a_command_is_told_its_deadline_with_the_time_that_is_left(tmp_path, seconds, spare, limit):
+    report = Stage("b", seconds, {"b": ["printenv", runner.DEADLINE]})
     start = time.time()
-    list(runner.run_stages([Stage("a", 9, {}, skip="no tool"), report], tmp_path, 2))
+    list(runner.run_stages([Stage("a", 9, {}, skip="no tool"), report], tmp_path, 2, spare))
     deadline = float((tmp_path / "b.log").read_text().splitlines()[-1])
-    assert start + LONG - 1 <= deadline <= time.time() + LONG
+    assert start + limit - 1 <= deadline <= time.time() + limit
+
+
+def test_parity_and_the_headline_fit_in_ten_minutes_and_all_in_thirty():
+    start_up, seconds = 25, list(stages.SECONDS.values())
+    assert stages.NAMES[:3] == ("parity", "headline", "compiled")
+    assert start_up + max(sum(seconds[:3]), *seconds, runner.LONGEST) <= 600
+    assert start_up + sum(seconds) <= 1800
 
 
 @pytest.mark.parametrize(("probe", "status"), [("false", SKIPPED), ("true", FAILED)])
@@ -124,19 +134,64 @@ while "steps.log" not in zipfile.ZipFile("{tmp_path / cli.ARCHIVE}").namelist():
     assert list(summary_in(tmp_path)["outcomes"]) == ["parity", "steps"]
 
 
-def test_it_starts_in_a_checkout_without_the_extension_or_a_test_framework():
-    absent = ["nasc_kernels._C", "pytest", "hypothesis", "xdist", "dgl", "matplotlib", "ogb"]
-    code = f"""
-import subprocess
+_BARE_MACHINE = """
 import sys
-import zipfile
-sys.modules.update(dict.fromkeys({absent}))
-import bench.gpu.cli, bench.gpu.parity, bench.gpu.sweep, nasc_kernels.train.cli
-from nasc_kernels.bench import cli
+absent = "duckdb scipy sklearn pandas pytest hypothesis dgl matplotlib ogb optuna python_tests"
+sys.modules.update(dict.fromkeys(absent.split()))
+import bench.gpu.cli, bench.gpu.sweep
+from bench.gpu import break_even, parity
+from nasc_kernels.bench.cli import main as benchmark
+from nasc_kernels.train.cli import main as train
+
+parity.LAYERS = {"SAGEConv": parity.LAYERS["SAGEConv"]}
+assert parity.main(40, "cpu", (7,)) == 0
+assert benchmark("--dataset 99x4 --layers gcn --against pyg csr --budget 0.001".split()) == 0
+assert train("--runs 1 --epochs 1 --batch-size 1000".split()) == 0
+assert train("--nodes examples/churn/people.csv --links examples/churn/friends.csv".split()
+    + ["--label", "churned"]) != 0
+"""
+
+
+def test_it_runs_with_only_torch_triton_and_pyg():
+    done = subprocess.run(python(_BARE_MACHINE), cwd=runner.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "needs DuckDB" in done.stderr
+
+
+def test_it_starts_in_a_checkout_without_the_extension():
+    code = """
+import sys
+sys.modules["nasc_kernels._C"] = None
+import bench.gpu.break_even, bench.gpu.cli, bench.gpu.parity, bench.gpu.sweep
+import nasc_kernels.bench.cli, nasc_kernels.train.cli
 from nasc_kernels.runtime.environment import describe
 assert "unavailable" in describe()["backends"]["cpu"]
 """
     subprocess.run(python(code), cwd=runner.ROOT, check=True)
+
+
+@pytest.mark.parametrize(
+    ("ratios", "expected"),
+    [
+        ((0.25, 0.5, 2), "316"),
+        ((1.1, 0.5, 2), "316"),
+        ((1, 2, 3), "under 10"),
+        ((2, 1, 0.9), "over 1,000"),
+    ],
+)
+def test_the_break_even_size_is_the_last_crossing(ratios, expected):
+    assert break_even.crossing(list(zip((10, 100, 1000), ratios, strict=True))) == expected
+
+
+def test_the_tables_are_printed_also_from_a_stage_that_was_stopped(monkeypatch, tmp_path):
+    for name, value in {"NODES": (32, 64), "WIDTHS": (8,), "_BUDGET": 0.001}.items():
+        monkeypatch.setattr(break_even, name, value)
+    assert break_even.main(["--out", str(tmp_path), "--device", "cpu"]) == 0
+    assert all(layer in stages.shown("break-even", tmp_path) for layer in break_even.LAYERS)
+    words = f"--dataset 99x4 --layers gcn --against pyg --budget 0.001 --json {tmp_path}/a.json"
+    assert bench_cli.main(words.split()) == 0 and stages.shown("headline", tmp_path) is None
+    (tmp_path / "a.json").rename(tmp_path / "headline.partial.json")
+    assert "GCNConv" in stages.shown("headline", tmp_path)
 
 
 def test_the_parity_check_tells_right_from_wrong(monkeypatch, capsys):
@@ -168,12 +223,12 @@ def test_nasc_bench_accepts_the_planned_commands(monkeypatch, tmp_path, real):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     plan = stages.plan(tmp_path, tmp_path if real else None)
     assert tuple(stage.name for stage in plan) == stages.NAMES
-    assert all(stage.seconds <= 450 for stage in plan)
     commands = [words[2:] for stage in plan for words in stage.commands.values()]
     runs = [bench_cli._parse(words) for name, *words in commands if name == "nasc_kernels.bench"]
     assert {run.command for run in runs} == {"layers", "steps", "overhead"}
-    graphs = ["arxiv-like", "tolokers" if real else "tolokers-like", "products-like"]
+    graphs = ["arxiv-like", "tolokers" if real else "tolokers-like"]
     expected = {(g, dtype) for g in graphs for dtype in (torch.float32, torch.bfloat16)}
+    expected |= {("cora-like", torch.float32), ("products-like", torch.float32)}
     assert {(graph, run.dtype) for run in runs for graph in run.dataset or ()} == expected
     assert len({run.json for run in runs}) == len(runs)
     warm_ups = [words[3:] for stage in plan for words in stage.warm_ups.values()]
@@ -185,11 +240,14 @@ def test_nasc_bench_accepts_the_planned_commands(monkeypatch, tmp_path, real):
 def test_the_sanitizer_is_skipped_only_where_it_is_absent(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert "compute-sanitizer is not on PATH" in stages.plan(tmp_path, None)[-1].skip
+    assert (
+        "compute-sanitizer is not on PATH"
+        in stages.plan(tmp_path, None)[stages.NAMES.index("sanitizer")].skip
+    )
     tool = tmp_path / "bin/compute-sanitizer"
     tool.parent.mkdir()
     tool.touch(0o755)
-    stage = stages.plan(tmp_path, None)[-1]
+    stage = stages.plan(tmp_path, None)[stages.NAMES.index("sanitizer")]
     command = stage.commands["sanitizer"]
     assert stage.skip is None and command[0] == str(tool)
     assert stage.probe[0] == str(tool) and command[-1] == parity.__name__
