@@ -31,6 +31,13 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def any_size():
+    """Toy graphs take the kernels, as they do under a chosen back end."""
+    with importlib.import_module("nasc_kernels").use_backend("cpu"):
+        yield
+
+
 @pytest.fixture(scope="session")
 def data_root(tmp_path_factory):
     """A scratch copy of the real data sets in $NASC_DATA, which has the layout of PyG's loaders."""

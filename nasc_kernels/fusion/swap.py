@@ -13,8 +13,9 @@ from torch.nn.utils import parametrize
 from torch_geometric.nn import MessagePassing
 
 from nasc_kernels import nn
-from nasc_kernels.messages.plans import is_pygs, plan_for
+from nasc_kernels.messages.plans import plan_for
 from nasc_kernels.messages.subclass import fused_class, stock_class
+from nasc_kernels.routing.decision import is_pygs
 from nasc_kernels.runtime.compat import DRIVER_NAMES, retype
 
 Model = TypeVar("Model", bound=Module)

@@ -14,11 +14,21 @@ from nasc_kernels.graph import Graph
 from nasc_kernels.graph.lending import as_tensors, lender_of
 from nasc_kernels.graph.pattern import Pattern, is_adjacency, read_edges, without_size
 from nasc_kernels.messages.arguments import Arguments, Gather, collect
-from nasc_kernels.messages.evaluation import by_stand_ins, by_weights, record_for
+from nasc_kernels.messages.evaluation import by_stand_ins, by_weights
 from nasc_kernels.messages.forms import SOURCE
-from nasc_kernels.messages.plans import STEPS, Plan, is_pygs
-from nasc_kernels.messages.worth import no_kernels_reason, too_small_reason
+from nasc_kernels.messages.plans import STEPS, Plan
 from nasc_kernels.ops.messages import Reduce
+from nasc_kernels.routing.costs import too_small_reason
+from nasc_kernels.routing.decision import (
+    acts_as,
+    is_pygs,
+    kernels_reason,
+    meta_reason,
+    pyg_only_reason,
+    tracer_reason,
+    transform_reason,
+)
+from nasc_kernels.routing.reasons import Reason, Why, record
 from nasc_kernels.runtime import compat
 from nasc_kernels.runtime.checks import FLOATS
 from nasc_kernels.runtime.replay import as_in_forward
@@ -44,7 +54,7 @@ def pass_messages(
     if isinstance(edge_index, Graph):
         return pass_messages(conv, plan, driver, stock, *as_tensors(args, kwargs))
     steps = ("edge_update",) if driver == "edge_updater" else STEPS[:3]
-    reason = compat.portable_reason()
+    reason: Reason | str | None = tracer_reason()
     if reason is None:
         reason = (
             too_small_reason(edge_index, kwargs.get(plan.sources[steps[0]]), conv.node_dim)
@@ -62,41 +72,22 @@ def pass_messages(
             out, reason = _attempt(conv, plan, steps[0], found)
             if reason is None:
                 return out
-    record_for(conv, reason)
+    record(conv, Why.STATED(reason) if isinstance(reason, str) else reason)
     return stock(conv, *args, **kwargs)
-
-
-def pyg_only_reason(conv: MessagePassing) -> str | None:
-    """A reason why someone must see this layer's messages as PyG makes them."""
-    if conv.explain:
-        return "explain is on"
-    if conv.decomposed_layers != 1:
-        return f"decomposed_layers is {conv.decomposed_layers}"
-    if kind := compat.message_hooks(conv):
-        return f"it has {kind}"
-    if isinstance(conv.aggr_module, torch.nn.Module) and compat.has_hooks(conv.aggr_module):
-        return "aggr_module has hooks"
-    return None
-
-
-def acts_as(module: object, cls: type[torch.nn.Module]) -> bool:
-    # Not a test of the exact type: torch.export stands subclasses in for shared modules.
-    inherited = isinstance(module, cls) and type(module).forward is cls.forward
-    return inherited and "forward" not in module.__dict__
 
 
 def _layer_reason(
     conv: MessagePassing, plan: Plan, driver: str, stock: Callable[..., Any]
-) -> str | None:
+) -> Reason | str | None:
     if compat.in_export():
-        return "under torch.export"
-    if compat.in_transform():
-        return "under a torch.func transform or forward-mode AD"
+        return Why.EXPORT()
+    if reason := transform_reason():
+        return reason
     if not is_pygs(stock, driver):
-        return f"{driver} is overridden"
+        return Why.OVERRIDDEN(driver)
     for step in STEPS:
         if step in conv.__dict__:
-            return f"{step} is overridden"
+            return Why.OVERRIDDEN(step)
     return plan.reason or pyg_only_reason(conv)
 
 
@@ -114,7 +105,7 @@ def _edges_reason(edge_index: Any, positional: int) -> str | None:
 
 def _attempt(
     conv: MessagePassing, plan: Plan, step: str, found: Arguments
-) -> tuple[Any, str | None]:
+) -> tuple[Any, Reason | str | None]:
     """The result, or a reason to fall back that is known before any of the layer's code has run."""
     deferred = [
         name
@@ -125,8 +116,9 @@ def _attempt(
     if not sources:
         return None, "the sources' features are no dense floating-point tensor with channels"
     source = found.gathers[sources[0]]
-    if reason := as_in_forward("kernels", conv, no_kernels_reason(source.tensor)):
-        return None, reason
+    missing = meta_reason(source.tensor) or kernels_reason(source.tensor)
+    if missing := as_in_forward("kernels", conv, missing):
+        return None, missing
     reduce = _plain_reduction(conv) if step == "message" else None
     is_product = (
         reduce is not None and plan.factor is not None and type(conv).message is plan.message

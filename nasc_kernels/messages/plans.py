@@ -72,12 +72,6 @@ def is_gathered(name: str) -> bool:
     return name[-2:] in ("_i", "_j") and name not in MessagePassing.special_args
 
 
-def is_pygs(driver: Callable[..., Any], name: str) -> bool:
-    """Whether this `propagate` or `edge_updater` is PyG's own, or one that it has generated."""
-    origin = driver.__module__
-    return bool(origin == MessagePassing.__module__ or origin.endswith("_" + name))
-
-
 def _only_scales(function: object, name: str) -> bool:
     """Whether every `return` gives `name` times one other thing, and nothing else mentions it."""
     if not isinstance(function, FunctionType):

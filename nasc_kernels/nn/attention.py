@@ -24,14 +24,11 @@ from nasc_kernels.graph.pattern import (
 from nasc_kernels.nn.linear import (
     is_plain_linear,
 )
-from nasc_kernels.nn.routing import (
-    NodeFeatures,
-    is_flipped,
-    reversed_bipartite,
-    takes_mean,
-)
 from nasc_kernels.nn.tap import tap_of
+from nasc_kernels.nn.twin import is_flipped, reversed_bipartite, takes_mean
 from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM, attend, in_pyg_order
+from nasc_kernels.routing.reasons import Reason, Why
+from nasc_kernels.routing.twins import NodeFeatures
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.replay import as_in_forward
 
@@ -51,24 +48,24 @@ def attention_reason(
     edge_attr: Tensor | None,
     returns: bool | None,
     size: Sizes = None,
-) -> str | None:
+) -> Reason | None:
     """The reasons to fall back that only attention layers have."""
     if is_adjacency(edge_index) and (edge_attr is not None or returns):
-        return "adj_t with edge_attr or returned attention"
+        return Why.ADJACENCY_WITH_EDGE_VALUES()
     if returns is False and IS_PYG_2_7:
-        return "return_attention_weights=False, for which PyG 2.7 returns them"
+        return Why.RETURNS_ANYWAY()
     if (
         size is not None
         and isinstance(edge_index, EdgeIndex)
         and tuple(size) != own_size(edge_index)
     ):
-        return "size differs from the EdgeIndex's own"
+        return Why.OTHER_SIZE()
     if isinstance(edge_attr, Tensor) and not torch.jit.is_tracing():
         if edge_attr.dim() > 2 or edge_attr.layout != torch.strided:
-            return "edge_attr is no dense matrix"
+            return Why.EDGE_ATTR_LAYOUT()
         is_one = edge_attr.shape[:1] == (1,)
         if is_one and isinstance(edge_index, Tensor) and edge_index.numel() != 2:
-            return "edge_attr is broadcast"
+            return Why.BROADCAST("edge_attr")
     return reversed_bipartite(conv, x, edge_index, size)
 
 

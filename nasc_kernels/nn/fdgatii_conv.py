@@ -25,7 +25,9 @@ from nasc_kernels.nn.blocks import (
     widths_of,
 )
 from nasc_kernels.nn.linear import identity_mapped, project
-from nasc_kernels.nn.routing import NodeFeatures, falls_back, is_flipped, sides, takes_mean
+from nasc_kernels.nn.twin import is_flipped, sides, takes_mean
+from nasc_kernels.routing.reasons import Why, record
+from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime import checks, compat
 
 Weights = tuple[Tensor, Tensor]  # The edges with their loops, and each one's attention weight.
@@ -233,8 +235,8 @@ class FDGATIIConv(MessagePassing):
         returns: bool,
     ) -> tuple[Tensor, Any]:
         """The weighted sum, and its `Weights` if `returns`."""
-        reason = "aggr is mean" if takes_mean(self) else None
-        stock = falls_back(self, FDGATIIConv, (sources, targets), edges, reason, False, True)
+        reason = Why.AGGR("mean") if takes_mean(self) else None
+        reason = decide(self, FDGATIIConv, (sources, targets), edges, reason).reason
         width = pair_of(self.channels)[1]
         checks.check_optional("x[1]", targets, sources, (None, width))
         targets = target_features(sources, targets, edges, is_flipped(self))
@@ -245,7 +247,8 @@ class FDGATIIConv(MessagePassing):
             if self.lin_dst is None
             else project(self.lin_dst, targets)
         )
-        if stock is not None:
+        if reason is not None:
+            record(self, reason)
             return self._unfused(x_src, x_dst, as_edge_index(edges)[0], attr)
         x_src, x_dst, projection = x_src.unsqueeze(1), x_dst.unsqueeze(1), None
         call = EdgeAttention(self, x_src, x_dst, edges)

@@ -17,14 +17,12 @@ from nasc_kernels.nn.attention import Attended, EdgeAttention, attention_reason
 from nasc_kernels.nn.linear import (
     project,
 )
-from nasc_kernels.nn.routing import (
-    NodeFeatures,
-    falls_back,
-    sides,
-    sized_for_pyg,
-    stock_forward,
-)
+from nasc_kernels.nn.twin import sides, sized_for_pyg, stock_forward, through_pyg
 from nasc_kernels.ops.products import linear
+from nasc_kernels.routing.decision import (
+    Route,
+)
+from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime.compat import in_autocast
 from nasc_kernels.runtime.registration import takes_registered_op
 
@@ -67,9 +65,12 @@ class GATConv(Stock):
         returns: bool | None,
     ) -> Attended:
         reason = attention_reason(self, x, edge_index, edge_attr, returns, size)
-        if (stock := falls_back(self, Stock, x, edge_index, reason, feeds_tap=True)) is not None:
-            edge_index, size = sized_for_pyg(self, x, edge_index, size)
-            return Stock.forward(stock, x, edge_index, edge_attr, size, returns)
+        decision = decide(self, Stock, x, edge_index, reason)
+        if decision.route is not Route.TWIN:
+            edge_index, size = sized_for_pyg(self, decision.route, x, edge_index, size)
+            return through_pyg(
+                decision, Stock.forward, self, x, edge_index, edge_attr, size, returns
+            )
         sources, targets = sides(x)
         heads = (self.heads, self.out_channels)
         res = None if self.res is None or targets is None else project(self.res, targets)

@@ -13,13 +13,11 @@ from nasc_kernels.nn.attention import Attended, EdgeAttention, attention_reason
 from nasc_kernels.nn.linear import (
     project,
 )
-from nasc_kernels.nn.routing import (
-    NodeFeatures,
-    falls_back,
-    sides,
-    sized_for_pyg,
-    stock_forward,
+from nasc_kernels.nn.twin import sides, sized_for_pyg, stock_forward, through_pyg
+from nasc_kernels.routing.decision import (
+    Route,
 )
+from nasc_kernels.routing.twins import NodeFeatures, decide
 
 
 class GATv2Conv(Stock):
@@ -52,9 +50,10 @@ class GATv2Conv(Stock):
         self, x: NodeFeatures, edge_index: Edges, edge_attr: Tensor | None, returns: bool | None
     ) -> Attended:
         reason = attention_reason(self, x, edge_index, edge_attr, returns)
-        if (stock := falls_back(self, Stock, x, edge_index, reason, feeds_tap=True)) is not None:
-            edge_index, _ = sized_for_pyg(self, x, edge_index)
-            return Stock.forward(stock, x, edge_index, edge_attr, returns)
+        decision = decide(self, Stock, x, edge_index, reason)
+        if decision.route is not Route.TWIN:
+            edge_index, _ = sized_for_pyg(self, decision.route, x, edge_index)
+            return through_pyg(decision, Stock.forward, self, x, edge_index, edge_attr, returns)
         sources, targets = sides(x)
         if targets is None:
             raise ValueError("x[1] is None, but GATv2Conv's score needs the targets' features")

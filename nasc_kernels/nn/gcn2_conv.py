@@ -10,8 +10,14 @@ from nasc_kernels.backends.interface import wide_dtype
 from nasc_kernels.graph.pattern import Edges
 from nasc_kernels.nn.gcn_edges import gcn_edges_for_pyg, gcn_matrix, gcn_reason
 from nasc_kernels.nn.linear import identity_mapped
-from nasc_kernels.nn.routing import densified, falls_back, stock_forward
+from nasc_kernels.nn.tap import tap_of
+from nasc_kernels.nn.twin import densified, stock_forward, through_pyg
 from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.routing.decision import (
+    Route,
+)
+from nasc_kernels.routing.reasons import Reason, Why
+from nasc_kernels.routing.twins import decide
 from nasc_kernels.runtime import checks
 
 
@@ -35,8 +41,17 @@ class GCN2Conv(Stock):
         self, x: Tensor, x_0: Tensor, edge_index: Edges, edge_weight: Tensor | None
     ) -> Tensor:
         reason = self._own_reason(x, x_0) or gcn_reason(self, edge_index, edge_weight)
-        if (stock := falls_back(self, Stock, x, edge_index, reason)) is not None:
-            return Stock.forward(stock, x, x_0, gcn_edges_for_pyg(self, x, edge_index), edge_weight)
+        decision = decide(self, Stock, x, edge_index, reason, tap_of(self) is not None)
+        if decision.route is not Route.TWIN:
+            return through_pyg(
+                decision,
+                Stock.forward,
+                self,
+                x,
+                x_0,
+                gcn_edges_for_pyg(self, x, edge_index),
+                edge_weight,
+            )
         x, x_0 = densified(x), densified(x_0)
         matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, improved=False)
         rows, alpha = matrix.pattern.num_targets, float(self.alpha)
@@ -52,15 +67,15 @@ class GCN2Conv(Stock):
         # As in PyG, backward keeps a scaled copy, so the caller may change x_0.
         return out if is_shared else out + identity_mapped(alpha * x_0, self.weight2, self.beta)
 
-    def _own_reason(self, x: Tensor, x_0: Tensor) -> str | None:
+    def _own_reason(self, x: Tensor, x_0: Tensor) -> Reason | None:
         if isinstance(self.alpha, Tensor):
-            return "alpha is a tensor"
+            return Why.TENSOR_ALPHA()
         if not (isinstance(x, Tensor) and isinstance(x_0, Tensor)) or torch.jit.is_tracing():
             return None
         if x_0.dim() != 2 or any(
             a == 1 != b for a, b in zip(x_0.shape, x.shape[-2:], strict=False)
         ):
-            return "x_0 is broadcast"
+            return Why.BROADCAST("x_0")
         if not x_0.is_floating_point() or wide_dtype(x_0.dtype) != wide_dtype(x.dtype):
-            return f"x_0 has the dtype {x_0.dtype}"
+            return Why.DTYPE("x_0", x_0.dtype)
         return None

@@ -9,8 +9,13 @@ from torch_geometric.typing import Adj, OptTensor
 from nasc_kernels.graph.pattern import Edges
 from nasc_kernels.nn.gcn_edges import gcn_edges_for_pyg, gcn_matrix, gcn_reason
 from nasc_kernels.nn.linear import project
-from nasc_kernels.nn.routing import falls_back, stock_forward
+from nasc_kernels.nn.tap import tap_of
+from nasc_kernels.nn.twin import stock_forward, through_pyg
 from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.routing.decision import (
+    Route,
+)
+from nasc_kernels.routing.twins import decide
 
 
 class GCNConv(Stock):
@@ -28,11 +33,13 @@ class GCNConv(Stock):
         return self._stock_forward(x, edge_index, edge_weight)
 
     def _routed(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None) -> Tensor:
+        if not isinstance(x, Tensor):  # PyG's error says what to use for a pair.
+            return Stock.forward(self, x, gcn_edges_for_pyg(self, x, edge_index), edge_weight)
         reason = gcn_reason(self, edge_index, edge_weight)
-        is_pair = not isinstance(x, Tensor)
-        stock = self if is_pair else falls_back(self, Stock, x, edge_index, reason)
-        if stock is not None:
-            return Stock.forward(stock, x, gcn_edges_for_pyg(self, x, edge_index), edge_weight)
+        decision = decide(self, Stock, x, edge_index, reason, tap_of(self) is not None)
+        if decision.route is not Route.TWIN:
+            edge_index = gcn_edges_for_pyg(self, x, edge_index)
+            return through_pyg(decision, Stock.forward, self, x, edge_index, edge_weight)
         matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, self.improved)
         x = project(self.lin, x)
         dtype, bias = torch.promote_types(dtype, x.dtype), self.bias

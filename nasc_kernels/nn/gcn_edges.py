@@ -24,19 +24,18 @@ from nasc_kernels.graph.pattern import (
     read_edges,
     with_loops,
 )
-from nasc_kernels.nn.routing import (
-    is_flipped,
-    takes_mean,
-    unfused_adjacency,
-)
+from nasc_kernels.nn.twin import is_flipped, takes_mean, unfused_adjacency
+from nasc_kernels.routing.reasons import Reason, Why
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import gcn_cache_name
 
 
-def gcn_reason(conv: MessagePassing, edge_index: Edges, edge_weight: Tensor | None) -> str | None:
+def gcn_reason(
+    conv: MessagePassing, edge_index: Edges, edge_weight: Tensor | None
+) -> Reason | None:
     """The reasons to fall back that only these layers have."""
     if isinstance(edge_weight, Tensor) and edge_weight.is_complex():
-        return "edge_weight is complex"
+        return Why.COMPLEX_WEIGHT()
     return unfused_adjacency(conv, edge_index)
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import Linear
 
-from nasc_kernels.messages.passing import acts_as
 from nasc_kernels.ops.products import linear
+from nasc_kernels.routing.decision import acts_as
 from nasc_kernels.runtime.compat import (
     PLAIN_TYPES,
     has_global_hooks,

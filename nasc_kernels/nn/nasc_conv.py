@@ -10,15 +10,21 @@ from torch_geometric.nn import Linear
 from nasc_kernels.graph.matrix import Matrix
 from nasc_kernels.graph.pattern import Edges, without_size
 from nasc_kernels.nn.blocks import Widths, materialise, pair_of, target_features, widths_of
-from nasc_kernels.nn.linear import is_plain_relu, products_are_plain, project
+from nasc_kernels.nn.linear import is_plain_linear, is_plain_relu, products_are_plain, project
 from nasc_kernels.nn.neighbours import Neighbours, aggregate_in_pyg, checked_sides, matrix_of
 from nasc_kernels.nn.norms import Batch, BatchSize
-from nasc_kernels.nn.routing import NodeFeatures, falls_back, is_flipped, sides
 from nasc_kernels.nn.skip_layer import Activation, SkipLayer
+from nasc_kernels.nn.tap import tap_of
+from nasc_kernels.nn.twin import is_flipped, sides, through_pyg
 from nasc_kernels.ops.nasc_layer import nasc_layer
 from nasc_kernels.ops.nasc_propagate import propagate_with_skip
 from nasc_kernels.ops.skip import skip_args, targets_of
 from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.routing.decision import (
+    Route,
+)
+from nasc_kernels.routing.reasons import Why
+from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.replay import as_in_forward
 
@@ -125,10 +131,12 @@ class NASCConv(SkipLayer):
         if self._is_lazy():
             sources, targets = widths_of(self.in_channels, *sides(x))
             self._set_widths(sources, targets, sources)
-        reason = None if self._has_plain_gate() else "lin_gate is wrapped or has hooks"
-        if (stock := falls_back(self, NASCConv, x, edge_index, reason)) is not None:
+        reason = None if is_plain_linear(self.lin_gate) else Why.WRAPPED_GATE()
+        decision = decide(self, NASCConv, x, edge_index, reason, tap_of(self) is not None)
+        if decision.route is not Route.TWIN:
             x_src, x_dst = (x, None) if isinstance(x, Tensor) else sides(x)
-            h = aggregate_in_pyg(stock, self._neighbours(), x_src, x_dst, edge_index, edge_weight)
+            given = self._neighbours(), x_src, x_dst, edge_index, edge_weight
+            h = through_pyg(decision, aggregate_in_pyg, self, *given)
             x_dst = target_features(x_src, x_dst, edge_index, is_flipped(self))
             out, alpha = self._plainly(self._linear(h, x_dst), x_dst, h, batch, batch_size)
             return (out, alpha) if return_alpha else out

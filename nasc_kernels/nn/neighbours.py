@@ -18,8 +18,8 @@ from nasc_kernels.graph.pattern import (
     read_edges,
 )
 from nasc_kernels.nn.blocks import Widths, padded_to, pair_of, target_features
-from nasc_kernels.nn.routing import NodeFeatures
 from nasc_kernels.ops.skip import split_sides
+from nasc_kernels.routing.twins import NodeFeatures
 from nasc_kernels.runtime import checks
 
 

@@ -18,21 +18,25 @@ from nasc_kernels.nn.linear import (
     products_are_plain,
     project,
 )
-from nasc_kernels.nn.routing import (
-    NodeFeatures,
+from nasc_kernels.nn.tap import tap_of
+from nasc_kernels.nn.twin import (
     densified,
-    falls_back,
     is_flipped,
     reversed_bipartite,
     sides,
     sized_for_pyg,
     stock_forward,
     takes_mean,
+    through_pyg,
     unfused_adjacency,
 )
 from nasc_kernels.ops.nasc_layer import nasc_layer
 from nasc_kernels.ops.skip import skip_args
 from nasc_kernels.ops.spmm import is_tiny, propagate
+from nasc_kernels.routing.decision import (
+    Route,
+)
+from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import is_traced
 from nasc_kernels.runtime.replay import as_in_forward
@@ -55,8 +59,10 @@ class SAGEConv(Stock):
     def _routed(self, x: NodeFeatures, edge_index: Edges, size: Sizes) -> Tensor:
         reason = reversed_bipartite(self, x, edge_index, size)
         reason = reason or unfused_adjacency(self, edge_index)
-        if (stock := falls_back(self, Stock, x, edge_index, reason)) is not None:
-            return Stock.forward(stock, x, *sized_for_pyg(self, x, edge_index, size))
+        decision = decide(self, Stock, x, edge_index, reason, tap_of(self) is not None)
+        if decision.route is not Route.TWIN:
+            edge_index, size = sized_for_pyg(self, decision.route, x, edge_index, size)
+            return through_pyg(decision, Stock.forward, self, x, edge_index, size)
         x_src, x_dst = sides(x)
         if self.project and hasattr(self, "lin"):
             x_src = self.lin(x_src).relu()

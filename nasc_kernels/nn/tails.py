@@ -16,7 +16,8 @@ from torch_geometric.nn.conv.sg_conv import SGConv
 from nasc_kernels.messages.subclass import stock_class
 from nasc_kernels.nn import gcn_conv, sage_conv
 from nasc_kernels.nn.linear import is_plain_linear, project
-from nasc_kernels.nn.routing import layer_reason, takes_mean
+from nasc_kernels.nn.twin import takes_mean
+from nasc_kernels.routing.twins import by_layer
 from nasc_kernels.runtime.compat import has_global_hooks, has_hooks
 
 Tail = Callable[[Any, Tensor, Tensor], Tensor]  # Gives y from the layer, h and the targets' x.
@@ -31,7 +32,7 @@ def tail_of(conv: torch.nn.Module, neighbors: str, is_weighted: bool) -> Tail | 
         return None
     return (
         _TAILS[cls]
-        if not layer_reason(layer, cls) and _fits(layer, cls, neighbors, is_weighted)
+        if by_layer(layer, cls) is None and _fits(layer, cls, neighbors, is_weighted)
         else None
     )
 

@@ -16,13 +16,17 @@ from nasc_kernels.messages.subclass import stock_class
 from nasc_kernels.nn.blocks import LAZY, Widths, pair_of, target_features, widths_of
 from nasc_kernels.nn.neighbours import Neighbours, aggregate_in_pyg, checked_sides, matrix_of
 from nasc_kernels.nn.norms import Batch, BatchSize
-from nasc_kernels.nn.routing import NodeFeatures, falls_back, is_flipped, sides
 from nasc_kernels.nn.skip_layer import Activation, SkipLayer
 from nasc_kernels.nn.tails import tail_of
-from nasc_kernels.nn.tap import tapped
+from nasc_kernels.nn.tap import tap_of, tapped
+from nasc_kernels.nn.twin import is_flipped, sides, through_pyg
 from nasc_kernels.ops.nasc_propagate import propagate_with_skip
 from nasc_kernels.ops.skip import skip_args
 from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.routing.decision import (
+    Route,
+)
+from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import in_transform, portable_reason
 from nasc_kernels.runtime.replay import as_in_forward
@@ -174,8 +178,11 @@ class WithNASC(SkipLayer):
     ) -> tuple[Tensor, Tensor | None]:
         """h, and the skip term if that can come from the same kernel."""
         kind = Neighbours(self.neighbors, self.neighbors == "sym", is_flipped(self))
-        if (stock := falls_back(self, WithNASC, (x_src, x_dst), edges)) is not None:
-            return aggregate_in_pyg(stock, kind, x_src, x_dst, edges, weight), None
+        decision = decide(self, WithNASC, (x_src, x_dst), edges, None, tap_of(self) is not None)
+        if decision.route is not Route.TWIN:
+            return through_pyg(
+                decision, aggregate_in_pyg, self, kind, x_src, x_dst, edges, weight
+            ), None
         x_src, x_dst = checked_sides((x_src, x_dst), self.in_channels)
         matrix = matrix_of(kind, x_src, x_dst, edges, weight)
         if may_mix and self.lin_match is None and self._has_plain_gate():

@@ -45,6 +45,11 @@ def record_calls() -> Iterator[CallRecord]:
         records.remove(record)
 
 
+def is_recording() -> bool:
+    """Whether a reason may be read. Compiled code finds that out only when it runs."""
+    return torch.compiler.is_compiling() or bool(_open.records)
+
+
 def record_fused() -> None:
     for record in _open.records:
         record.fused += 1

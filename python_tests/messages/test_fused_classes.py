@@ -15,7 +15,7 @@ from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
 import nasc_kernels as nk
 from nasc_kernels.bench.cases.graphs import molecules
-from nasc_kernels.messages.worth import too_small_reason
+from nasc_kernels.routing.costs import too_small_reason
 from python_tests import zoo
 from python_tests.support import assert_accurate, results, running, small_graph
 
@@ -57,7 +57,7 @@ def test_a_pickle_opens_fused_in_a_new_process(tmp_path):
 import torch
 layer, x, index, expected = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
 import nasc_kernels as nk
-with nk.record_calls() as calls:
+with nk.use_backend('cpu'), nk.record_calls() as calls:
     torch.testing.assert_close(layer(x, index), expected)
 assert calls.fused == 1
 torch.testing.assert_close(torch.jit.script(layer)(x, index), expected)

@@ -39,7 +39,7 @@ def inputs():
 
 
 @pytest.mark.parametrize("name", DROP_INS)
-def test_other_aggregations(name):
+def test_other_aggregations(name, any_size):
     Square(name).stock()  # PyG generates a class's code for whichever `aggr` it meets first.
     layer, args = Square(name, aggr="var"), inputs()
     with nk.record_calls() as record:

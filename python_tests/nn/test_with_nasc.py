@@ -19,6 +19,8 @@ from python_tests.support import (
     small_graph,
 )
 
+pytestmark = pytest.mark.usefixtures("any_size")
+
 EDGES = small_graph()
 CONVS = {
     "gcn": lambda out: pyg.GCNConv(6, out),
@@ -70,11 +72,6 @@ def wrapped(name, out=6, **options):
     layer = nk.fuse(WithNASC(CONVS[name](out), 6, out_channels=out, **options))
     layer(torch.randn(12, 6), EDGES)
     return randomised(layer)
-
-
-@pytest.fixture(autouse=True)
-def _any_size_is_fused(monkeypatch):
-    monkeypatch.setattr("nasc_kernels.messages.passing.too_small_reason", lambda *_: None)
 
 
 @pytest.mark.parametrize("neighbors", ["mean", "sym", "own"])

@@ -1,0 +1,142 @@
+"""What the layers with kernels of their own share: their arguments, and the way to PyG's code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import Linear, MessagePassing
+from torch_geometric.nn.aggr import MeanAggregation
+
+from nasc_kernels.graph import Graph
+from nasc_kernels.graph.lending import as_tensors
+from nasc_kernels.graph.pattern import (
+    Edges,
+    Sizes,
+    count_targets,
+    for_pyg,
+    is_adjacency,
+    own_size,
+)
+from nasc_kernels.messages.passing import pass_messages
+from nasc_kernels.messages.plans import plan_for
+from nasc_kernels.nn.linear import project
+from nasc_kernels.nn.tap import tap_of
+from nasc_kernels.routing.decision import (
+    Decision,
+    Route,
+    acts_as,
+)
+from nasc_kernels.routing.reasons import Reason, Why, record
+from nasc_kernels.routing.twins import DRIVERS, NodeFeatures
+
+
+def through_pyg(
+    decision: Decision, forward: Callable[..., Any], conv: MessagePassing, *args: Any
+) -> Any:
+    """`forward(conv, *args)`, which is PyG's code, for a call that is off the twin's kernels."""
+    assert decision.reason is not None
+    match decision.route:
+        case Route.EDGE_PROGRAM:
+            return _as_edge_program(forward, conv, args)
+        case _:
+            record(conv, decision.reason)
+            return forward(conv, *args)
+
+
+def _as_edge_program(forward: Callable[..., Any], conv: MessagePassing, args: Any) -> Any:
+    return forward(_Through(conv), *args)
+
+
+def reversed_bipartite(
+    conv: MessagePassing, x: NodeFeatures, edge_index: Edges, size: Sizes
+) -> Reason | None:
+    """A reason to fall back: PyG then sizes the result by the sources, whatever the targets."""
+    if not is_flipped(conv):
+        return None
+    x_src, x_dst = sides(x)
+    rows = [x_src.size(0), None if x_dst is None else x_dst.size(0), *(size or ())]
+    if x_dst is None or isinstance(edge_index, Graph):
+        rows += own_size(edge_index)
+    if any(count is not None and count != rows[0] for count in rows):
+        return Why.REVERSED_BIPARTITE()
+    return None
+
+
+def unfused_adjacency(conv: MessagePassing, edge_index: Edges) -> Reason | None:
+    """A reason to fall back: without its sparse product, PyG reads other weights than `adj_t`'s."""
+    return Why.UNFUSED_ADJACENCY() if not conv.fuse and is_adjacency(edge_index) else None
+
+
+def sized_for_pyg(
+    conv: MessagePassing, route: Route, x: NodeFeatures, edge_index: Edges, size: Sizes = None
+) -> tuple[Edges, Sizes]:
+    """`edge_index` and `size` for a bipartite layer of PyG's. A `Graph` is checked, as if fused."""
+    if not isinstance(edge_index, Graph):
+        return for_pyg(edge_index), size
+    x_src, x_dst = sides(x)
+    dst_rows = None if x_dst is None else x_dst.size(conv.node_dim)
+    count_targets(edge_index, x_src.size(conv.node_dim), dst_rows, size)
+    if route is Route.EDGE_PROGRAM and not getattr(conv, "add_self_loops", False):
+        return as_tensors((edge_index,), {})[0][0], own_size(edge_index)  # With its preparation.
+    return edge_index.edge_index, own_size(edge_index)
+
+
+def stock_forward(base: type[MessagePassing]) -> Callable[..., Tensor]:
+    """PyG's `forward` under another name, since TorchScript cannot compile `super()`."""
+    forward = base.forward
+    copy = FunctionType(
+        forward.__code__, forward.__globals__, "_stock_forward", forward.__defaults__
+    )
+    copy.__annotations__ = forward.__annotations__
+    return copy
+
+
+def sides(x: NodeFeatures) -> tuple[Tensor, Tensor | None]:
+    """The features of the sources and of the targets, as PyG's layers read `x`."""
+    x_src, x_dst = (x, x) if isinstance(x, Tensor) else x
+    if not isinstance(x_src, Tensor):
+        raise TypeError(f"x[0] must be a tensor, got {type(x_src).__name__}")
+    return x_src, x_dst
+
+
+def densified(x: Tensor) -> Tensor:
+    # Not `to_dense` on all: compiled by torch 2.7, that drops a dense tensor's gradient.
+    return x if x.layout == torch.strided else x.to_dense()
+
+
+def takes_mean(conv: MessagePassing) -> bool:
+    return acts_as(conv.aggr_module, MeanAggregation)
+
+
+def is_flipped(conv: MessagePassing) -> bool:
+    return bool(conv.flow == "target_to_source")
+
+
+class _Through:
+    """Stands in as `self` for a twin's stock `forward`, which then runs as in any layer."""
+
+    def __init__(self, conv: MessagePassing) -> None:
+        vars(self)["conv"] = conv
+
+    def __getattr__(self, name: str) -> Any:
+        conv = vars(self)["conv"]
+        tap = tap_of(conv) if name == "propagate" else None
+        if name not in DRIVERS or (name in vars(conv) and (tap is None or tap.shadowed)):
+            value = getattr(conv, name)
+            return partial(project, value) if isinstance(value, Linear) else value
+        cls: type = type(conv)
+        plan, stock = plan_for(cls), getattr(cls, name)
+
+        def drive(*args: Any, **kwargs: Any) -> Any:
+            result = pass_messages(conv, plan, name, stock, args, kwargs)
+            return result if tap is None else tap.keep(result)
+
+        return drive
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(vars(self)["conv"], name, value)

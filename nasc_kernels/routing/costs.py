@@ -1,0 +1,61 @@
+"""Every cost that chooses a route: the calls that are faster on PyG's path for their size.
+
+A `Graph`, a back end chosen by `use_backend`, and compiled code take the kernels at any size.
+The CPU's costs are measured. The GPU's are estimates from counts of the host's work, not measured.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+
+from nasc_kernels import backends
+from nasc_kernels.graph.lending import is_lent
+from nasc_kernels.routing.reasons import Reason, Why
+
+# Sorting takes more launches than PyG's gather and scatter. Below this many edges times channels,
+# launches are what a GPU waits for.
+MIN_GPU_ELEMENTS = 1 << 24
+
+# Below this many edges times channels, the Python around a kernel takes longer than PyG's call.
+MIN_CPU_ELEMENTS = 1 << 15
+
+# With this few edges a node, as in molecules, the messages are hardly larger than the features.
+MAX_SPARSE_DEGREE, MIN_SPARSE_ELEMENTS = 3.5, 1 << 21
+
+_DENSE = (Tensor, EdgeIndex)
+
+
+def is_open_to_choice(edge_index: Any) -> bool:
+    """Whether costs may choose this call's route."""
+    return (
+        not torch.compiler.is_compiling()  # Sizes may be symbols.
+        and type(edge_index) in _DENSE
+        and edge_index.layout == torch.strided
+        and edge_index.dim() == 2
+        and backends.chosen() == backends.AUTO
+        and not is_lent(edge_index)
+    )
+
+
+def weighted_sum_pays(nodes: int, edges: int, width: int, on_gpu: bool) -> bool:
+    """Whether a kernel beats PyG's gather and scatter, for a layer without a twin."""
+    if on_gpu:
+        return edges * width >= MIN_GPU_ELEMENTS
+    is_sparse = edges < MAX_SPARSE_DEGREE * nodes
+    return edges * width >= (MIN_SPARSE_ELEMENTS if is_sparse else MIN_CPU_ELEMENTS)
+
+
+def too_small_reason(edge_index: Any, x: Any, node_dim: int) -> Reason | None:
+    """Why a layer without a twin passes the messages of these features faster on PyG's path."""
+    x = x[0] if isinstance(x, (tuple, list)) and x else x
+    if not (isinstance(x, Tensor) and is_open_to_choice(edge_index)):
+        return None
+    if not -x.dim() <= node_dim < x.dim() or not (x.is_cpu or x.is_cuda):
+        return None
+    nodes = x.size(node_dim)
+    pays = weighted_sum_pays(nodes, edge_index.size(1), x.numel() // max(nodes, 1), x.is_cuda)
+    return None if pays else Why.TOO_SMALL()

@@ -1,0 +1,66 @@
+"""Why a call left the kernels: a kind with its details. Words are made of it only for people."""
+
+from __future__ import annotations
+
+from enum import Enum, unique
+from typing import NamedTuple
+
+from nasc_kernels.runtime.records import is_recording, record_fallback
+
+
+@unique
+class Why(Enum):
+    """The kinds of reason. A value is the words, and a call fills its slots: `Why.AGGR("max")`."""
+
+    # The surroundings.
+    STATED = "{}"  # By the part that knows: `compat` of a tracer, `backends` of a device.
+    TRANSFORM = "under a torch.func transform or forward-mode AD"
+    EXPORT = "under torch.export"
+    META = "there are no kernels for {} on meta"
+    TOO_SMALL = "the graph is too small to be worth preparing, unless it comes as a Graph"
+
+    # The layer.
+    EXPLAIN = "explain is on"
+    DECOMPOSED = "decomposed_layers is {}"
+    MESSAGE_HOOKS = "it has {}"
+    HOOKS = "{} has hooks"
+    OVERRIDDEN = "{} is overridden"
+    AGGR = "aggr is {}"
+    NODE_DIM = "node_dim is {}"
+    TAPPED = "tapped for its aggregate"
+    WRAPPED_GATE = "lin_gate is wrapped or has hooks"
+    TENSOR_ALPHA = "alpha is a tensor"
+
+    # The arguments.
+    DIMENSIONS = "x has {} dimensions"
+    DTYPE = "{} has the dtype {}"
+    NO_CHANNELS = "there are no channels"
+    BROADCAST = "{} is broadcast"
+    COMPLEX_WEIGHT = "edge_weight is complex"
+    EDGE_ATTR_LAYOUT = "edge_attr is no dense matrix"
+    REVERSED_BIPARTITE = "flow='target_to_source' between node sets of different sizes"
+    OTHER_SIZE = "size differs from the EdgeIndex's own"
+    UNFUSED_ADJACENCY = "adj_t with `fuse` off"
+    ADJACENCY_WITH_EDGE_VALUES = "adj_t with edge_attr or returned attention"
+    RETURNS_ANYWAY = "return_attention_weights=False, for which PyG 2.7 returns them"
+
+    def __call__(self, *details: object) -> Reason:
+        return Reason(self, details)
+
+
+class Reason(NamedTuple):
+    kind: Why
+    details: tuple[object, ...]
+
+    def __str__(self) -> str:
+        return _words(self)
+
+
+def record(module: object, reason: Reason) -> None:
+    """Tell any open `record_calls` that this module's call fell back."""
+    if is_recording():
+        record_fallback(f"{module.__class__.__name__}: {_words(reason)}")
+
+
+def _words(reason: Reason) -> str:
+    return reason.kind.value.format(*reason.details)

@@ -1,0 +1,106 @@
+"""`decide`: the one decision of each call of a layer that has kernels of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
+
+from nasc_kernels.graph.pattern import Edges, adjacency_reason, is_adjacency
+from nasc_kernels.routing.decision import (
+    Decision,
+    Route,
+    acts_as,
+    is_pygs,
+    kernels_reason,
+    pyg_only_reason,
+    tracer_reason,
+    transform_reason,
+)
+from nasc_kernels.routing.reasons import Reason, Why
+from nasc_kernels.runtime.checks import FLOATS
+from nasc_kernels.runtime.replay import as_in_forward
+
+NodeFeatures = Tensor | Sequence[Tensor | None]  # Of all nodes, or of the sources and the targets.
+
+DRIVERS = ("propagate", "edge_updater")
+_STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
+_STEPS_OF_ANY_LAYER = ("message", "aggregate", "update")
+_ON_KERNELS = Decision(Route.TWIN)
+
+
+def decide(
+    conv: MessagePassing,
+    base: type,
+    x: NodeFeatures,
+    edge_index: Edges,
+    own_reason: Reason | None = None,
+    is_tapped: bool = False,
+) -> Decision:
+    """This call's route. Options can change after construction, so each call asks anew.
+
+    `base` is the class whose message passing the kernels compute, and `own_reason` a reason for
+    PyG's path that only this kind of layer has.
+    """
+    sides = x if isinstance(x, (tuple, list)) else (x,)
+    first = sides[0] if sides else None
+    reason = tracer_reason() or (kernels_reason(first) if isinstance(first, Tensor) else None)
+    decision = (
+        _stock(reason)
+        or by_layer(conv, base)
+        or _stock(transform_reason())
+        or _by_input(conv, sides, edge_index)
+        or _stock(own_reason)
+        or (_as_any_layer(conv, Why.TAPPED()) if is_tapped else _ON_KERNELS)
+    )
+    return as_in_forward("route", conv, decision)
+
+
+def by_layer(conv: MessagePassing, base: type) -> Decision | None:
+    """None if the layer passes messages as `base` does, by a sum or mean that nobody watches."""
+    if reason := pyg_only_reason(conv):
+        return _stock(reason)
+    aggregation, cls, own = conv.aggr_module, type(conv), conv.__dict__
+    if not (acts_as(aggregation, SumAggregation) or acts_as(aggregation, MeanAggregation)):
+        return _as_any_layer(conv, Why.AGGR(conv.aggr))
+    for step in _STEPS:
+        if getattr(cls, step) is not getattr(base, step) or step in own:
+            reason = Why.OVERRIDDEN(step)
+            return _as_any_layer(conv, reason) if step in _STEPS_OF_ANY_LAYER else _stock(reason)
+    for driver in DRIVERS:
+        # PyG puts versions of these that it has generated on classes and instances.
+        if not is_pygs(getattr(conv if driver in own else cls, driver), driver):
+            return _stock(Why.OVERRIDDEN(driver))
+    return None
+
+
+def _by_input(conv: MessagePassing, sides: Sequence[object], edge_index: Edges) -> Decision | None:
+    for x in sides:
+        if not isinstance(x, Tensor):
+            continue
+        if x.dim() != 2:
+            reason = Why.DIMENSIONS(x.dim())
+            return _as_any_layer(conv, reason) if x.dim() > 2 else _stock(reason)
+        if x.dtype not in FLOATS:
+            return _stock(Why.DTYPE("x", x.dtype))
+        if x.size(1) == 0 or conv.__dict__.get("out_channels") == 0:
+            return _stock(Why.NO_CHANNELS())
+    if conv.node_dim not in (0, -2):
+        return _stock(Why.NODE_DIM(conv.node_dim))
+    if is_adjacency(edge_index):
+        stated = adjacency_reason(edge_index, conv.flow == "target_to_source")
+        return None if stated is None else _stock(Why.STATED(stated))
+    return None
+
+
+def _stock(reason: Reason | None) -> Decision | None:
+    return None if reason is None else Decision(Route.STOCK, reason)
+
+
+def _as_any_layer(conv: MessagePassing, reason: Reason) -> Decision:
+    """For a reason that would not keep a layer without a twin off the kernels."""
+    may_defer = not torch.compiler.is_compiling() and vars(conv).keys().isdisjoint(_STEPS)
+    return Decision(Route.EDGE_PROGRAM if may_defer else Route.STOCK, reason)
