@@ -16,6 +16,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from nasc_kernels.backends.memory import nothing
+
 MAX_NODES = 2**31 - 1
 MAX_EDGES = 2**40
 ACTIVATIONS = ("identity", "relu", "leaky_relu", "sigmoid", "tanh", "silu")  # As in kernels.h.
@@ -86,6 +88,8 @@ class Schedule(NamedTuple):
 
     def scratch(self, *shape: int) -> Tensor:
         """An fp32 buffer with `shape` elements a slot."""
+        if not self.max_slots:
+            return nothing(self.items.device, torch.float32)
         return self.items.new_empty((self.max_slots, *shape), dtype=torch.float32)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import sys
 from collections.abc import Sequence
@@ -24,3 +25,9 @@ def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+@functools.cache
+def nothing(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A tensor without elements, for a kernel's argument that it will not use."""
+    return torch.empty(0, device=device, dtype=dtype)

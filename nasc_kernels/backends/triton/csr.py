@@ -2,6 +2,8 @@
 
 The first kernel's threads each own a sorted edge, which they put in its place, and a row, whose
 ends they find by bisection. The second's each own an entry. Nothing waits for the device.
+
+A small graph goes to `small.py` instead.
 """
 
 from dataclasses import replace
@@ -11,6 +13,7 @@ import triton
 import triton.language as tl
 
 from nasc_kernels.backends.interface import Csr, Form, Sorting, Weighting
+from nasc_kernels.backends.triton import small
 from nasc_kernels.backends.triton.blocks import count_below, run_positions
 from nasc_kernels.backends.triton.launch import launch_runs
 from nasc_kernels.backends.triton.schedule import (
@@ -19,6 +22,7 @@ from nasc_kernels.backends.triton.schedule import (
     plan_cuts,
     store_item,
 )
+from nasc_kernels.backends.triton.small import inverse_root
 
 _SIZES = ["num_edges", "side", "num_rows", "added_loops", "num_items"]
 
@@ -115,8 +119,7 @@ def _root(
     if root_ptr is not None:
         root = tl.load(root_ptr + node, live, 0.0)
     else:
-        count = _count(counted_ptr, node, live)
-        root = tl.where(count > 0, tl.div_rn(1.0, tl.sqrt_rn(tl.maximum(count, 1.0))), 0.0)
+        root = inverse_root(_count(counted_ptr, node, live))
     return root
 
 
@@ -159,36 +162,45 @@ def _values_kernel(
 
 
 def build(sorting: Sorting, weighting: Weighting | None) -> Form:
-    csr = sorting.answer(_sort)
+    if sorting.known is not None:
+        csr, values = sorting.answer(lambda asked: _sort(asked, None).csr), None
+    else:
+        csr, values = _sort(sorting, weighting)
     if csr.schedule is None:
         csr = replace(csr, schedule=make_schedule(csr, plan_cuts(sorting)))
-    if weighting is None:
-        return Form(csr, None)
+    if weighting is None or values is not None:
+        return Form(csr, values)
     dtype, weight, sym, mean, root, lone, target_rowptr = weighting
-    values = csr.col.new_empty(csr.col.shape, dtype=dtype)
-    num_targets = csr.num_rows if target_rowptr is None else csr.num_cols
-    tensors = (csr.col, None if weight is None else csr.ids, weight, root, target_rowptr, values)
-    args = (csr.rowptr, *tensors, values.numel(), csr.num_rows, num_targets, float(lone))
-    launch_runs(_values_kernel, values.numel(), *args, SYM=sym, MEAN=mean)
+    col, num_rows = csr.col, sorting.num_rows
+    values = torch.empty_like(col, dtype=dtype)
+    num_entries, num_targets = col.numel(), num_rows if target_rowptr is None else csr.num_cols
+    tensors = (csr.rowptr, col, None if weight is None else csr.ids, weight, root, target_rowptr)
+    sizes = (num_entries, num_rows, num_targets)
+    launch_runs(_values_kernel, num_entries, *tensors, values, *sizes, float(lone), sym, mean)
     return Form(csr, values)
 
 
-def _sort(sorting: Sorting) -> Csr:
-    edges, side, num_rows = sorting.survey.edges, sorting.side, sorting.num_rows
-    rows, order, dropped, num_edges = edges[side], None, None, edges.size(1)
-    if not sorting.survey.is_sorted[side]:
-        rows, order = rows.sort(stable=True)
-    if sorting.drop_loops and sorting.survey.num_loops:
-        marks = rows.new_empty(num_edges, dtype=torch.int64)
-        launch_runs(_mark_kernel, num_edges, edges, order, marks, num_edges)
-        dropped = marks.cumsum(0)
-    rowptr = rows.new_empty(num_rows + 1, dtype=torch.int64)
-    col = rows.new_empty(sorting.num_entries)
-    ids = rowptr.new_empty(sorting.num_entries) if sorting.with_ids else None
-    is_wanted = sorting.known is None and plan_cuts(sorting) is None
-    schedule = empty_row_items(rowptr) if is_wanted else None
+def _sort(sorting: Sorting, weighting: Weighting | None) -> Form:
+    """The pattern, and its values only if they come in the same launch."""
+    survey, side, num_rows, num_cols, drop_loops, added_loops, with_ids, known = sorting
+    edges, values = survey.edges, None
+    num_edges, dropped_loops = edges.size(1), survey.num_loops if drop_loops else 0
+    num_entries = num_edges + added_loops - dropped_loops
+    rowptr, col = edges.new_empty(num_rows + 1, dtype=torch.int64), edges.new_empty(num_entries)
+    ids = rowptr.new_empty(num_entries) if with_ids else None
+    schedule = empty_row_items(rowptr) if known is None and plan_cuts(sorting) is None else None
     items, num_items = (None, 0) if schedule is None else (schedule.items, schedule.items.size(0))
-    tensors = (edges, rows, order, dropped, rowptr, col, ids, items)
-    sizes = (num_edges, side, num_rows, sorting.added_loops, num_items)
-    launch_runs(_pattern_kernel, max(num_edges, num_rows + 1, num_items), *tensors, *sizes)
-    return Csr(rowptr, col, ids, sorting.num_cols, sorting.num_ids, schedule)
+    args = (rowptr, col, ids, items, num_edges, side, num_rows, added_loops, num_items)
+    places = max(num_edges, num_rows + 1, num_items)
+    if places <= small.MAX_PLACES:
+        values = small.fill(edges, args, places, dropped_loops, num_cols, weighting)
+    else:
+        rows, order, dropped = edges[side], None, None
+        if not survey.is_sorted[side]:
+            rows, order = rows.sort(stable=True)
+        if dropped_loops:
+            marks = rowptr.new_empty(num_edges)
+            launch_runs(_mark_kernel, num_edges, edges, order, marks, num_edges)
+            dropped = marks.cumsum(0)
+        launch_runs(_pattern_kernel, places, edges, rows, order, dropped, *args)
+    return Form(Csr(rowptr, col, ids, num_cols, num_edges + added_loops, schedule), values)

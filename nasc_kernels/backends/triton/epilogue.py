@@ -116,7 +116,7 @@ def epilogue(
     x, h, logits, a, b = mix or (None, None, None, 1.0, 0.0)
     args = (out, bits, rows, bias, *dropout_arguments(dropout), x, h, logits, float(a), float(b))
     gate_a_node = logits is not None and logits.dim() == 1
-    launch(_epilogue_kernel, *_programs(y), y, *args, RELU=relu, GATE_A_NODE=gate_a_node)
+    launch(_epilogue_kernel, *_programs(y), y, *args, relu, gate_a_node)
     return out, bits
 
 

@@ -36,7 +36,9 @@ def _pad_kernel(
 
 def with_padding(tile: Tile, csr: Csr, x: Tensor) -> Tile:
     """The tile for gathering rows like `x`'s. A pattern and its transpose get the same answer."""
-    if csr.col.numel() < max(_FROM_ENTRIES, _FROM_DEGREE * max(csr.num_rows, csr.num_cols)):
+    if tile.channels % 8 == 0 or (entries := csr.col.numel()) < _FROM_ENTRIES:
+        return tile
+    if entries < _FROM_DEGREE * max(csr.num_rows, csr.num_cols):
         return tile
     vector = min(16 // x.itemsize, power_of_two(tile.channels))
     return tile._replace(stored=ceil_div(tile.channels, vector) * vector)

@@ -114,18 +114,16 @@ def _propagate_kernel(
 def _run(csr: Csr, values: Tensor | None, x: Tensor, out: Tensor, tail: _Tail) -> None:
     schedule, width = schedule_of(csr), x.size(1)
     shape = (x.dtype, 1, width, tail.gate is not None)
-    tile, merge_tile = (
-        with_padding(tile_for("propagate", *shape), csr, x),
-        tile_for("merge", *shape),
-    )
+    tile = with_padding(tile_for("propagate", *shape), csr, x)
     args = (csr.col, values, padded(x, tile), schedule.scratch(width), out, *tail)
-    launch_rows(_propagate_kernel, schedule, tile, merge_tile, *args)
+    launch_rows(_propagate_kernel, schedule, tile, tile_for("merge", *shape), *args)
 
 
 def sum_pieces(schedule: Schedule, pieces: Tensor, out: Tensor) -> None:
     """Set each hub's row of `out` to the sum of its slots in `pieces`."""
-    tile = tile_for("merge", out.dtype, 1, pieces.size(1), False)
-    launch_hubs(_propagate_kernel, schedule, tile, None, None, None, pieces, out, *_Tail())
+    if schedule.max_hubs:
+        tile = tile_for("merge", out.dtype, 1, pieces.size(1), False)
+        launch_hubs(_propagate_kernel, schedule, tile, None, None, None, pieces, out, *_Tail())
 
 
 def propagate(
@@ -139,7 +137,7 @@ def propagate(
     addend_scale: float = 1.0,
     reuse: Tensor | None = None,
 ) -> Tensor:
-    out = x.new_empty((csr.num_rows, x.size(1)), dtype=out_dtype) if reuse is None else reuse
+    out = x.new_empty(csr.num_rows, x.size(1), dtype=out_dtype) if reuse is None else reuse
     addend_rows = 0 if addend is None else addend.size(0)
     _run(csr, values, x, out, _Tail(float(scale), bias, addend, addend_rows, float(addend_scale)))
     return out
@@ -155,16 +153,9 @@ def propagate_mix(
     h_share: float,
     with_skip: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    h = x.new_empty((csr.num_rows, x.size(1)))
+    h = x.new_empty(csr.num_rows, x.size(1))
     skip = torch.empty_like(h) if with_skip else None
     logits = None if gate is None else gate.new_empty(csr.num_rows)
-    tail = _Tail(
-        x_dst=x_dst,
-        gate=gate,
-        logits=logits,
-        skip=skip,
-        x_share=float(x_share),
-        h_share=float(h_share),
-    )
+    tail = _Tail(1.0, None, None, 0, 1.0, x_dst, gate, logits, skip, float(x_share), float(h_share))
     _run(csr, values, x, h, tail)
     return h, skip, logits

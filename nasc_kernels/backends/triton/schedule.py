@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nasc_kernels.backends.interface import Csr, Schedule, Sorting
+from nasc_kernels.backends.memory import nothing
 from nasc_kernels.backends.triton import tiles
 from nasc_kernels.backends.triton.blocks import count_below, run_positions
 from nasc_kernels.backends.triton.launch import launch_runs
@@ -136,8 +137,10 @@ def make_schedule(csr: Csr, cutting: Cutting | None) -> Schedule:
 def _empty(rowptr: Tensor, max_cuts: int) -> Schedule:
     rows = rowptr.numel() - 1
     max_items, max_hubs = rows + max_cuts, min(rows, max_cuts)
-    items, hubs = (
-        rowptr.new_empty((tiles.ceil_div(count, tiles.MAX_ITEMS) * tiles.MAX_ITEMS, 4))
-        for count in (max_items, max_hubs)
-    )
+    items = _table(rowptr, max_items)
+    hubs = _table(rowptr, max_hubs) if max_hubs else nothing(rowptr.device, rowptr.dtype)
     return Schedule(items, hubs, max_items, max_hubs, max_cuts + max_hubs)
+
+
+def _table(rowptr: Tensor, count: int) -> Tensor:
+    return rowptr.new_empty(count + -count % tiles.MAX_ITEMS, 4)

@@ -63,7 +63,7 @@ def compiler_options(tile: Tile) -> dict[str, int]:
         and not tile.has_options
     )
     room = {} if is_regular or _LANE_FACTOR != 1 else {"maxnreg": 255}
-    return room | {"enable_fp_fusion": not tile.is_exact}
+    return room | {"num_warps": tile.warps, "enable_fp_fusion": not tile.is_exact}
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -38,10 +38,10 @@ class Work(TorchDispatchMode):
 def counting():
     work, real_launch, real_tolist = Work(), launch._launch, torch.Tensor.tolist
 
-    def counted_launch(kernel, grid, first, args, flags, warps):
-        work.operations["merge" if flags.get("MERGE") else kernel.__name__] += grid[0] > 0
+    def counted_launch(kernel, programs, blocks, args, constants, options):
+        work.operations["merge" if constants[0] is True else kernel.__name__] += programs > 0
         with _disable_current_modes():
-            real_launch(kernel, grid, first, args, flags, warps)
+            real_launch(kernel, programs, blocks, args, constants, options)
 
     def counted_tolist(tensor):
         work.waits += 1

@@ -25,7 +25,7 @@ from bench.gpu.kernels import cases
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.interface import Neighbours, Schedule, Sorting, Weighting
-from nasc_kernels.backends.triton import padding, readiness, tiles
+from nasc_kernels.backends.triton import padding, readiness, small, tiles
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -79,7 +79,11 @@ def preparation(graph):
     yield cases.Call(lambda backend: backend.survey(edges, (3, 3)), ())
     for side in (found, found._replace(longest=(1, 1))):
         sorting = Sorting(side, 0, 3, 3, True, 3, True)
-        yield cases.Call(lambda backend, sorting: backend.build(sorting, weighting), (sorting,))
+        for places in (0, small.MAX_PLACES):
+            with mock.patch.object(small, "MAX_PLACES", places):
+                yield cases.Call(lambda backend, each: backend.build(each, weighting), (sorting,))
+    unweighted = Weighting(torch.float32, None, True, True, target_rowptr=whole.rowptr)
+    yield cases.Call(lambda backend: backend.build(sorting, unweighted), ())
     yield cases.Call(lambda backend: padding.padded(torch.ones(3, 7), tile), ())
     pairs = [(edges, edges.int()), (edges[0], edges[0]), (torch.ones(3).bfloat16(),) * 2]
     yield cases.Call(lambda backend: backend.same_contents(pairs), ())
@@ -200,7 +204,7 @@ def _graph():
     with mock.patch.object(cases, "kernels", reference):
         patterns = cases.hub_graph()
     table = torch.empty(tiles.MAX_ITEMS, 4, dtype=torch.int64)
-    return [replace(csr, schedule=Schedule(table, table, 20, 2, 8)) for csr in patterns]
+    return [replace(each, schedule=Schedule(table, table, 20, 2, 8)) for each in patterns]
 
 
 def main(jobs):

@@ -7,6 +7,7 @@ from torch_geometric.utils import remove_self_loops, to_torch_csr_tensor
 
 import nasc_kernels as nk
 from bench.gpu.kernels.support import INTERPRETED
+from nasc_kernels.backends.triton import small
 from nasc_kernels.graph import matrix
 from nasc_kernels.graph.graph import moved
 from nasc_kernels.train import NeighborSampler
@@ -21,6 +22,11 @@ LAYERS = {
     "GATv2Conv": (lambda home: home.GATv2Conv(8, 2, heads=4), 14, 28),
     "NASCConv": (lambda home: nk.nn.NASCConv(8, dropout=0.5), 11, 24),
 }
+
+
+@pytest.fixture(autouse=True)
+def _as_if_large(monkeypatch):
+    monkeypatch.setattr(small, "MAX_PLACES", 0)
 
 
 def edges():
@@ -83,6 +89,14 @@ def test_edges_that_torch_has_written_to_are_not_compared_first():
     conv, index = nk.nn.SAGEConv(8, 8), edges()
     step(conv, index)
     assert step(conv, index.copy_(edges())).waits == 1
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_small_graph_is_prepared_in_one_launch_a_direction(name, monkeypatch):
+    monkeypatch.undo()
+    build, prepared, _ = LAYERS[name]
+    work = step(build(nk.nn), edges())
+    assert (work.operations.total(), work.waits) == (prepared + 4, 1), work.operations
 
 
 def test_only_the_side_with_a_hub_is_merged():

@@ -60,3 +60,14 @@ def test_no_kernel_exchanges_atomically(pytestconfig):
     """Triton 3.6 cannot compile that for gfx942 or gfx950, though later versions can."""
     sources = list((pytestconfig.rootpath / "nasc_kernels/backends/triton").glob("*.py"))
     assert sources and [path.name for path in sources if "atomic_xchg" in path.read_text()] == []
+
+
+def test_every_kernel_that_is_kept_is_the_jits_choice(pytestconfig):
+    result = subprocess.run(
+        [sys.executable, "-m", "python_tests.backends.triton.relaunch"],
+        cwd=pytestconfig.rootpath,
+        env=os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert "every launch agrees" in result.stdout, result.stderr[-4000:]

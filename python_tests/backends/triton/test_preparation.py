@@ -11,7 +11,7 @@ from bench.gpu.kernels.parity import kernels
 from bench.gpu.kernels.support import fresh_buffers_hold_nan
 from nasc_kernels.backends import reference
 from nasc_kernels.backends.interface import Sorting, Weighting
-from nasc_kernels.backends.triton import contents
+from nasc_kernels.backends.triton import contents, small
 from python_tests.support import explore, graphs
 
 pytestmark = pytest.mark.usefixtures("small_hubs")
@@ -37,7 +37,10 @@ def test_the_survey_reports_a_stray_index_and_touches_nothing_with_it(index):
     assert (found.lowest if index < 0 else found.highest)[1] == index
 
 
-def test_patterns_values_and_schedules():
+@pytest.mark.parametrize("places", [0, 4096], ids=["sorted", "counted"])
+def test_patterns_values_and_schedules(places, monkeypatch):
+    monkeypatch.setattr("nasc_kernels.backends.triton.small.MAX_PLACES", places)
+
     def check(draw):
         index, *sizes = draw(graphs("triton"))
         side, with_ids, sym, mean = (draw(st.booleans()) for _ in range(4))
@@ -70,7 +73,7 @@ def test_patterns_values_and_schedules():
         )
         assert {row for _, _, row, _ in items} == set(range(csr.num_rows))
 
-    explore("triton", check, 240)
+    explore("triton", check, 150)
 
 
 @pytest.mark.parametrize("sizes", [None, (2**31 - 1, 2**31 - 1)])
@@ -107,3 +110,23 @@ def test_any_one_changed_element_is_found_in_its_own_pair(position, dtype, monke
     rowptr[position] -= 1
     assert kernels.same_contents(pairs[1:2]) == [False]
     assert kernels.same_contents([(edges[:, :0], edges[:, :0])]) == [True]
+
+
+@pytest.mark.parametrize("sym, mean", [(True, False), (False, True), (True, True)])
+@pytest.mark.parametrize("sizes", [(150, 150), (150, 90)])
+def test_a_small_graph_gets_the_same_bits_as_by_sorting(sizes, sym, mean, monkeypatch):
+    index = torch.stack([torch.randint(size - 9, (270,), device=DEVICE) for size in sizes])
+    index[:, ::50] = 3
+    survey, loops = kernels.survey(index, sizes), (True, min(sizes)) if sym else (False, 0)
+
+    def build():
+        weighting = Weighting(torch.float32, None, sym, mean, None, 0.5)
+        with fresh_buffers_hold_nan():
+            first = kernels.build(Sorting(survey, 1, *sizes[::-1], *loops, True), weighting)
+            weighting = weighting._replace(target_rowptr=first.csr.rowptr)
+            second = kernels.build(Sorting(survey, 0, *sizes, *loops, True), weighting)
+        return [(csr.rowptr, csr.col, csr.ids, values) for csr, values in (first, second)]
+
+    counted = build()
+    monkeypatch.setattr(small, "MAX_PLACES", 0)
+    torch.testing.assert_close(counted, build(), rtol=0, atol=0)
