@@ -20,21 +20,21 @@ NASC_INLINE V sigmoid_slope(V up, V down) {
 
 template <class T>
 NASC_INLINE Vec<T> tanh_and_slope(Vec<T> z, Vec<T>& slope) {
-  Vec<T> up, down, value = z;
-  sigmoids(z + z, up, down);
+  const Vec<T> small = exp_of_negative(by_sign(z, z + z, -z - z)), low = small / (1 + small);
   const Vec<T> s = z * z;
+  Vec<T> value = z;
   const Mask<T> is_small = s < T(0.4);
   if constexpr (sizeof(T) == sizeof(float)) {
-    // Near 0 the sigmoids would cancel. This least-squares fit is within 6e-9 of the value.
+    // Near 0 the difference would cancel. This least-squares fit is within 6e-9 of the value.
     constexpr T terms[] = {0.020588653f, -0.0537245666f, 0.133312635f, -0.333332753f};
     Vec<T> series = splat(-0.0056474593f);
     NASC_UNROLL
     for (T term : terms) series = fma(series, s, splat(term));
-    value = is_small ? fma(z * s, series, z) : by_sign(z, up + up - 1, 1 - (down + down));
+    value = is_small ? fma(z * s, series, z) : by_sign(z, low + low - 1, 1 - (low + low));
   } else {
     for (int i = 0; i < kLanes<T>; ++i) value[i] = __builtin_tanh(z[i]);
   }
-  slope = is_small ? fma(-value, value, splat<T>(1)) : 4 * sigmoid_slope(up, down);
+  slope = is_small ? fma(-value, value, splat<T>(1)) : 4 * low * (1 - low);
   return value;
 }
 
@@ -46,7 +46,7 @@ class Message {
   using V = Vec<T>;
 
   struct Operands {
-    const T *src, *dst, *gate, *edge, *weight;
+    const T *src, *dst, *gate, *edge, *features, *weight;
     std::uint8_t* signs;
   };
 
@@ -63,7 +63,8 @@ class Message {
         dst_(in.dst, layout_),
         gate_(in.gate, layout_),
         edge_(in.proj.data ? Array{} : in.edge, layout_),
-        proj_(in.proj, layout_) {}
+        proj_(in.proj, layout_),
+        projected_(proj_.data ? layout_.size : 0) {}
 
   NASC_INLINE Operands of_row(Index row) const {
     Operands o{};
@@ -88,7 +89,8 @@ class Message {
       if (proj_.data) {
         const T* features = static_cast<const T*>(in_.edge.data);
         __builtin_prefetch(features + csr_.ids[ahead] * proj_.count);
-        o.edge = features + csr_.ids[e] * proj_.count;
+        o.features = features + csr_.ids[e] * proj_.count;
+        if (src_) o.edge = project(o.features);
       }
       if (in_.signs) {
         const Index bytes = in_.heads * head_bytes_;
@@ -97,6 +99,26 @@ class Message {
       }
     }
     return o;
+  }
+
+  // An edge's term is summed apart, or each product would be rounded at the size of `src`.
+  NASC_RARE const T* project(const T* features) const {
+    Index c = 0;
+    for (; c + 4 * W <= layout_.size; c += 4 * W) project<4>(features, c);
+    for (; c < layout_.size; c += W) project<1>(features, c);
+    return projected_.get();
+  }
+
+  template <int N>
+  NASC_INLINE void project(const T* features, Index c) const {
+    V sums[N] = {};
+    for (Index k = 0; k < proj_.count; ++k) {
+      const T* row = proj_.data + k * layout_.size + c;
+      NASC_UNROLL
+      for (int i = 0; i < N; ++i) sums[i] = fma(splat(features[k]), load(row + i * W), sums[i]);
+    }
+    NASC_UNROLL
+    for (int i = 0; i < N; ++i) store(projected_.get() + c + i * W, sums[i]);
   }
 
   // Calls `use(Count<N>, e)` on groups of entries that cover the range in order.
@@ -108,28 +130,27 @@ class Message {
     for (; e < end; ++e) use(Count<1>{}, e);
   }
 
+  // The two ReLUs have loops of their own, whose signs and masks would slow the others.
+  bool has_kink() const { return in_.act == Messages::kRelu || in_.act == Messages::kLeakyRelu; }
+
   // The activation at channel `c`, and its derivative.
+  template <bool Kink>
   NASC_INLINE V activated(const Operands& o, Index c, V& slope) const {
     V z = load(o.src + c);
     slope = splat<T>(1);
     if constexpr (Plain) return z;
     if (o.dst) z += load(o.dst + c);
-    if (edge_) z += load(o.edge + c);
-    if (proj_.data) {  // Summed apart, or each product would be rounded at the size of z.
-      V term = o.edge[0] * load(proj_.data + c);
-      for (Index k = 1; k < proj_.count; ++k) {
-        term = fma(splat(o.edge[k]), load(proj_.data + k * layout_.size + c), term);
+    if (o.edge) z += load(o.edge + c);
+    if constexpr (Kink) {
+      if (in_.act == Messages::kRelu) {
+        slope = where(~(z <= 0), slope);
+        return where(~(z <= 0), z);
       }
-      z += term;
+      slope = z > 0 ? slope : splat<T>(in_.slope);
+      return z * slope;
     }
     V up, down;
     switch (in_.act) {
-      case Messages::kRelu:
-        slope = where(~(z <= 0), slope);
-        return where(~(z <= 0), z);
-      case Messages::kLeakyRelu:
-        slope = z > 0 ? slope : splat<T>(in_.slope);
-        return z * slope;
       case Messages::kSigmoid:
         sigmoids(z, up, down);
         slope = sigmoid_slope(up, down);
@@ -162,6 +183,7 @@ class Message {
   const Index head_bytes_;
   const Rows<T> src_, dst_, gate_, edge_;
   const Table<T> proj_;
+  const Scratch<T> projected_;
 };
 
 // The state is the sum, or the maximum and then how many edges have it.
@@ -184,6 +206,14 @@ class Forward : Message<T, Plain> {
 
   NASC_INLINE T* place(Index row, T* state) const { return Extreme ? state : out_.draft(row); }
 
+  NASC_INLINE void gather(Index row, Index begin, Index end, T* state) const {
+    if constexpr (!Plain) {
+      if (this->has_kink()) return gather<true>(row, begin, end, state);
+    }
+    gather<false>(row, begin, end, state);
+  }
+
+  template <bool Kink>
   void gather(Index row, Index begin, Index end, T* state) const {
     const Layout<T> l = layout_;
     for (Index c = 0; c < l.size; c += W) {
@@ -205,8 +235,8 @@ class Forward : Message<T, Plain> {
           V total = load(state + c), ties = Extreme ? load(state + l.size + c) : V{};
           NASC_UNROLL
           for (int k = 0; k < N; ++k) {
-            const V value = Base::gated(o[k], c, this->activated(o[k], c, slope));
-            if (!Plain && !Extreme && o[k].signs) {
+            const V value = Base::gated(o[k], c, this->template activated<Kink>(o[k], c, slope));
+            if (Kink && !Extreme && o[k].signs) {
               put_bits<W>(o[k].signs + h * this->head_bytes_, c - h * l.head, l.channels,
                           to_bits<T>(slope == 1));
             }
@@ -286,10 +316,19 @@ class Backward : Message<T, Plain> {
 
   static T* place(Index, T* state) { return state; }
 
+  NASC_INLINE void gather(Index row, Index begin, Index end, T* state) const {
+    if constexpr (!Plain) {
+      if (this->has_kink()) return gather<true>(row, begin, end, state);
+    }
+    gather<false>(row, begin, end, state);
+  }
+
+  template <bool Kink>
   void gather(Index row, Index begin, Index end, T* state) const {
     const Layout<T> l = layout_;
     clear(state, size_);
     if (begin == end) return;
+    const bool is_relu = this->in_.act == Messages::kRelu;  // It stops even an infinite gradient.
     const auto own = this->of_row(row);
     const T* own_grad = by_source_ ? nullptr : grad_.read(row);
     const T* own_best = by_source_ || !Extreme ? nullptr : best_.read(row);
@@ -320,7 +359,8 @@ class Backward : Message<T, Plain> {
           V total = load(state + c);
           NASC_UNROLL
           for (int k = 0; k < N; ++k) {
-            const V act = this->activated(o[k], c, slope), value = Base::gated(o[k], c, act);
+            const V act = this->template activated<Kink>(o[k], c, slope),
+                    value = Base::gated(o[k], c, act);
             V g = load(grad[k] + c);
             if (Extreme) g *= where(value * weight[k] == load(best[k] + c), splat<T>(1));
             if constexpr (Plain) {
@@ -330,7 +370,8 @@ class Backward : Message<T, Plain> {
               if (to_weight_) dots[k] = fma(g, unpadded(value, c - h * l.head), dots[k]);
               g *= weight[k];
               if (to_gate_) store(state + l.size + c, fma(g, act, load(state + l.size + c)));
-              g = sloped(Base::gated(o[k], c, g), slope);
+              g = Base::gated(o[k], c, g);
+              g = Kink && is_relu ? where(slope != 0, g) : g * slope;
               store(dz + c, g), total += g;
             }
           }
@@ -344,7 +385,7 @@ class Backward : Message<T, Plain> {
         }
       }
       if (!Plain && to_edge_) to_edge_.commit(csr_.ids[e]);
-      if (!Plain && proj_.data) project_back(csr_.ids[e], o[0].edge, dz, state + 2 * l.size);
+      if (!Plain && proj_.data) project_back(csr_.ids[e], o[0].features, dz, state + 2 * l.size);
     });
   }
 
@@ -370,11 +411,6 @@ class Backward : Message<T, Plain> {
   // An infinite weight or edge feature leaves NaN in the padding, which no sum over lanes may take.
   NASC_INLINE V unpadded(V value, Index channel) const {
     return channel + W > layout_.channels ? where(last_lanes_, value) : value;
-  }
-
-  // ReLU stops even an infinite gradient.
-  NASC_INLINE V sloped(V g, V slope) const {
-    return this->in_.act == Messages::kRelu ? where(slope != 0, g) : g * slope;
   }
 
   // One head's part where the messages are not recomputed.

@@ -30,7 +30,9 @@ from nasc_kernels.backends.triton.tiles import Tile, tile_for
 
 def message_tile(kernel: str, inputs: Messages) -> Tile:
     _, heads, channels = inputs.src.shape
-    tile = tile_for(kernel, inputs.src.dtype, heads, channels, True, 8 if inputs.with_signs else 1)
+    # A projection's rows take registers as fp32, so they would overfill a tile meant for 16 bits.
+    dtype = inputs.src.dtype if inputs.proj is None else inputs.proj.dtype
+    tile = tile_for(kernel, dtype, heads, channels, True, 8 if inputs.with_signs else 1)
     edges = tile.edges if inputs.proj is None else 1  # A projection is unrolled too.
     return tile._replace(edges=edges, has_options=True, is_exact=True)
 
