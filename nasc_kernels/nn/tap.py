@@ -17,7 +17,8 @@ class Tap:
         self.inner: Callable[..., Any] = conv.propagate
         self.shadowed = vars(conv).get("propagate")
         self.results: list[Any] = []
-        self.__module__ = self.inner.__module__  # By this, PyG's own `propagate` is recognised.
+        if not hasattr(self.shadowed, "__wrapped__"):
+            self.__module__ = self.inner.__module__  # By this, PyG's own `propagate` is recognised.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.keep(self.inner(*args, **kwargs))

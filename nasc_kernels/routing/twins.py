@@ -72,7 +72,8 @@ def by_layer(conv: MessagePassing, base: type) -> Decision | None:
             return _as_any_layer(conv, reason) if step in _STEPS_OF_ANY_LAYER else _stock(reason)
     for driver in DRIVERS:
         # PyG puts versions of these that it has generated on classes and instances.
-        if not is_pygs(getattr(conv if driver in own else cls, driver), driver):
+        found = getattr(conv if driver in own else cls, driver)
+        if not is_pygs(found, driver) or (driver in own and hasattr(found, "__wrapped__")):
             return _stock(Why.OVERRIDDEN(driver))
     return None
 

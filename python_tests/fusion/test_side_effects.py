@@ -132,12 +132,17 @@ def test_a_layer_under_accelerates_hook_takes_a_graph():
     torch.testing.assert_close(nk.fuse(layer)(x, nk.Graph(index, 12)), expected)
 
 
-@pytest.mark.parametrize("name", ["SAGEConv", "GraphConv"])
-def test_a_propagate_that_is_wrapped_on_the_instance_is_named(name):
+@pytest.mark.parametrize("name", ["SAGEConv", "GATConv", "GraphConv"])
+@pytest.mark.parametrize("is_disguised", [False, True])
+def test_a_propagate_that_is_wrapped_on_the_instance_is_kept_and_named(name, is_disguised):
     layer = getattr(pyg, name)(8, 8)
     inner, x, index = layer.propagate, torch.randn(12, 8), small_graph()
     layer.propagate = lambda *args, **kwargs: 2 * inner(*args, **kwargs)
-    expected = layer(x, index)
+    if is_disguised:
+        functools.update_wrapper(layer.propagate, inner)
+    outer = nk.nn.WithNASC(layer, 8, neighbors="own")
+    expected = layer(x, index), outer(x, index)
     with pytest.warns(UserWarning, match="propagate is replaced on the instance"):
         nk.fuse(layer)
-    torch.testing.assert_close(layer(x, index), expected)
+    with nk.use_backend("cpu"):
+        torch.testing.assert_close((layer(x, index), outer(x, index)), expected)
