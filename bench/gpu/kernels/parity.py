@@ -2,12 +2,13 @@
 
 import torch
 
+from bench.gpu.kernels.cases import Call, Results
 from bench.gpu.kernels.support import fresh_buffers_hold_nan
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
 
 
-def assert_matches_reference(call):
+def assert_matches_reference(call: Call) -> Results:
     """Errors are relative to the largest entry. NaN and inf must be where the reference's are."""
     with fresh_buffers_hold_nan():
         results = call.on(kernels)
