@@ -6,7 +6,6 @@ It needs no test framework.
 import copy
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -66,7 +65,7 @@ def error_of(name: str, width: int, rows: int, edges: Tensor | nk.Graph) -> floa
 
     stock: Any = copy.deepcopy(conv)
     stock.register_propagate_forward_pre_hook(lambda *_: None)
-    at_any_size = nk.use_backend("triton") if edges.device.type == "cuda" else nullcontext()
+    at_any_size = nk.use_backend("triton" if edges.device.type == "cuda" else "cpu")
     with at_any_size, nk.record_calls() as calls:
         found = results(conv, edges, torch.float32)
     if calls.fallbacks or not calls.fused:
