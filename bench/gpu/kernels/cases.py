@@ -182,7 +182,7 @@ def messages(
     src, dst, grad_out = (
         randn(n, heads, channels, dtype=dtype) for n in (csr.num_cols, csr.num_rows, csr.num_rows)
     )
-    edges: Any = (None, None)
+    edges: tuple[Any, Any] = (None, None)
     if edge == "full":
         edges = (randn(csr.num_ids, heads, channels, dtype=dtype), None)
     elif edge:
@@ -257,12 +257,12 @@ def attention(
     csr, out_dtype = graph[0], out_dtype or dtype
     shape = (csr.num_rows, heads, channels)
     x = randn(csr.num_cols, heads, channels, dtype=dtype)
-    keys: Any
+    keys: tuple[Any, Any, Any]
     if v2:
         keys = (None, randn(*shape, dtype=dtype), randn(heads, channels) / channels**0.5)
     else:
         keys = (randn(csr.num_cols, heads), randn(csr.num_rows, heads), None)
-    edges: Any = (None, None)
+    edges: tuple[Any, Any] = (None, None)
     if edge == "full":
         edges = (randn(csr.num_ids, heads * channels if v2 else heads), None)
     elif edge:
@@ -271,6 +271,6 @@ def attention(
     if extras:
         bias, addend = randn(heads * channels), randn(*shape, dtype=dtype)
         grad_weights = randn(csr.num_ids, heads)
-    inputs = Attention(x, *keys, *edges, slope, dropout(p))
+    inputs = Attention(x, keys[0], keys[1], keys[2], edges[0], edges[1], slope, dropout(p))
     args = (graph, inputs, bias, addend, randn(*shape, dtype=out_dtype), grad_weights)
     return Call(_attention_and_backward, args)
