@@ -60,9 +60,10 @@ void edge_values_as(const EdgeValuesArgs& a, int threads) {
   for (Index row = 0; row < csr.rows; ++row) {
     const T of_row = row_scale ? row_scale[row] : T(1);
     for (Index e = csr.rowptr[row]; e < csr.rowptr[row + 1]; ++e) {
-      // The scales first, so that a matrix and its transpose get the same bits.
-      const T scale = col_scale ? of_row * col_scale[csr.col[e]] : of_row;
-      out[e] = weight ? weight[csr.ids[e]] * scale : scale;
+      // The target's scale meets the weight first: the two scales of tiny weights would overflow.
+      const T of_col = col_scale ? col_scale[csr.col[e]] : T(1);
+      const T own = weight ? weight[csr.ids[e]] : T(1);
+      out[e] = a.target_rowptr ? own * of_col * of_row : own * of_row * of_col;
     }
   }
 }

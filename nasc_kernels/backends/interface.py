@@ -151,7 +151,7 @@ class Sorting(NamedTuple):
 
 
 class Weighting(NamedTuple):
-    """Asks for each entry's value, `weight[id] * (t[target] * s[source])`.
+    """Asks for each entry's value, `weight[id] * t[target] * s[source]`, in that order.
 
     Let n be the targets' numbers of entries, and r be `root`, or without it n^-1/2. Then t is r
     under `sym` times 1 / n under `mean`, and s is r under `sym`. Powers of n = 0 count as 0.

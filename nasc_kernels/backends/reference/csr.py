@@ -71,10 +71,9 @@ def _values(csr: Csr, weighting: Weighting) -> Tensor:
         targets, sources, num_sources = sources, targets, csr.num_rows
     counts = (csr.rowptr if target_rowptr is None else target_rowptr).diff().to(dtype)
     of_target = counts.reciprocal().masked_fill(counts == 0, 0) if mean else torch.ones_like(counts)
+    own = 1 if by_entry is None else by_entry
     if not sym:
-        scale = of_target[targets]
-    else:
-        root = counts.rsqrt().masked_fill(counts == 0, 0) if root is None else root
-        of_source = torch.nn.functional.pad(root, (0, num_sources - root.numel()), value=lone)
-        scale = (root * of_target)[targets] * of_source[sources]
-    return scale if by_entry is None else by_entry * scale
+        return own * of_target[targets]
+    root = counts.rsqrt().masked_fill(counts == 0, 0) if root is None else root
+    of_source = torch.nn.functional.pad(root, (0, num_sources - root.numel()), value=lone)
+    return own * (root * of_target)[targets] * of_source[sources]

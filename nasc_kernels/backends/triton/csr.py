@@ -155,9 +155,11 @@ def _values_kernel(
             value *= tl.div_rn(1.0, tl.maximum(_count(counted_ptr, target, live), 1.0))
         if SYM:
             is_target = live & (source < num_targets)
-            value *= tl.where(is_target, _root(root_ptr, counted_ptr, source, is_target), lone)
+            of_source = tl.where(is_target, _root(root_ptr, counted_ptr, source, is_target), lone)
     if weight_ptr is not None:
         value *= tl.load(weight_ptr + tl.load(ids_ptr + entry, live, 0), live, 0.0)
+    if SYM:
+        value *= of_source
     tl.store(out_ptr + entry, value, mask=live)
 
 
