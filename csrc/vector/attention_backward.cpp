@@ -6,12 +6,17 @@
 //   d att = sum_i key_dst[i] V[i] + sum_j x_src[j] U[j] + the edges' term
 // GAT's keys are scalars, and its att is 1. Since s is 1 or the slope, only the sums over positive
 // arguments need a channel axis.
+//
+// A row's ds add up to zero, and an offset in the features multiplies whatever rounding leaves of
+// that sum. So dp and D are both taken relative to a pivot, which is an estimate of D. It moves
+// whenever the weight that has been summed has grown about fourfold.
 #include "tile.h"
 
 namespace nasc::NASC_ISA {
 namespace {
 
-constexpr Index kRecord = 4;  // Maximum, sum, D and one spare, so that records pack cache lines.
+constexpr Index kRecord =
+    4;  // The maximum, the inverse of the sum, the pivot, and D less the pivot.
 
 // For the edges first to last - 1 of a tile. Four at a time keeps their factors in registers.
 template <int N, int kFirst = 0, class Use>
@@ -20,8 +25,9 @@ NASC_INLINE void in_fours(Use use) {
   if constexpr (N > kFirst + 4) in_fours<N, kFirst + 4>(use);
 }
 
-// The state is a vector a head of partial D, then the sums of p dp and of p where s is 1.
-// A row's ds add up to zero, so V = (1 - slope) (the first sum - D times the second).
+// The state is four vectors a head: partial sums of p dp and of p, the partial sums of p that would
+// move the pivot, and the pivot. Then come the sums of p dp and of p where s is 1. A row's ds add
+// up to zero, so V = (1 - slope) (the first sum - D times the second).
 template <class T, Score kScore>
 class ByTarget : public Tile<T, kScore> {
   using Base = Tile<T, kScore>;
@@ -36,31 +42,44 @@ class ByTarget : public Tile<T, kScore> {
         grad_key_(kV2 ? a.grad_key_dst : Array{}, layout_),
         lanes_(3 * in_.heads * W) {}
 
-  static Index state_size(const AttentionBackwardArgs& a) { return a.in.heads * W + 2 * span(a); }
-
-  NASC_INLINE void gather(Index row, Index begin, Index end, T* state) {
-    clear(state, in_.heads * W + 2 * span_);
-    const T* grad = grad_.read(row);
-    this->for_each_tile(row, begin, end,
-                        [&](auto n) { add_tile<decltype(n)::value>(grad, state); });
+  static Index state_size(const AttentionBackwardArgs& a) {
+    return a.in.heads * kOfHead + 2 * span(a);
   }
 
-  void merge(T* state, const T* other) const { add_to(state, other, state_size(a_)); }
+  NASC_INLINE void gather(Index row, Index begin, Index end, T* state) {
+    clear(state, in_.heads * kOfHead + 2 * span_);
+    const T* grad = grad_.read(row);
+    this->for_each_tile(row, begin, end, [&](auto n) {
+      add_tile<decltype(n)::value>(grad, state, this->first_ == begin);
+    });
+  }
+
+  void merge(T* state, T* other) const {
+    for (Index h = 0, at = 0; h < in_.heads; ++h, at += kOfHead) {
+      const Vec<T> total = lane_sum(load(state + at + kTotal) + load(other + at + kTotal));
+      const Vec<T> mean = lane_sum(moment(state + at) + moment(other + at)) / total;
+      const Vec<T> pivot = where(total != 0, mean);
+      move_pivot(state, h, pivot), move_pivot(other, h, pivot);
+      add_to(state + at, other + at, 2 * W);
+    }
+    add_to(state + in_.heads * kOfHead, other + in_.heads * kOfHead, 2 * span_);
+  }
 
   NASC_INLINE void finish(Index row, const T* state, T* sums) const {
-    const T *of_pdp = state + in_.heads * W, *of_p = of_pdp + span_, *att = this->att_.data;
+    const T *of_pdp = state + in_.heads * kOfHead, *of_p = of_pdp + span_, *att = this->att_.data;
     const T* key = kV2 ? this->own_.read(row) : nullptr;
     const T rise = 1 - in_.slope;
     T* out = kV2 ? grad_key_.draft(row) : nullptr;
     for (Index h = 0; h < in_.heads; ++h) {
-      const Vec<T> d = lane_sum(load(state + h * W));
+      const Vec<T> d = lane_sum(load(state + h * kOfHead));
       const Index at = row * in_.heads + h;
       T* record = static_cast<T*>(a_.records.data) + at * kRecord;
-      record[0] = stats(row, h)[0], record[1] = stats(row, h)[1], record[2] = d[0], record[3] = 0;
+      record[0] = stats(row, h)[0], record[1] = 1 / stats(row, h)[1];
+      record[2] = state[h * kOfHead + kPivot], record[3] = d[0];
       if constexpr (kV2) {
         for (Index c = h * layout_.head, end = c + layout_.head; c < end; c += W) {
           const Vec<T> v = rise * (load(of_pdp + c) - d * load(of_p + c));
-          store(sums + c, fma(v, load(key + c), load(sums + c)));
+          store(sums + c, fma(v, where(v != 0, load(key + c)), load(sums + c)));
           store(out + c, v * load(att + c));
         }
       } else {
@@ -72,6 +91,8 @@ class ByTarget : public Tile<T, kScore> {
   }
 
  private:
+  static constexpr Index kTotal = W, kBar = 2 * W, kPivot = 3 * W, kOfHead = 4 * W;
+
   static Index span(const AttentionBackwardArgs& a) {
     return a.in.heads * (kV2 ? padded<T>(a.in.channels) : W);
   }
@@ -80,12 +101,29 @@ class ByTarget : public Tile<T, kScore> {
     return static_cast<const T*>(a_.stats.data) + (row * in_.heads + h) * 2;
   }
 
+  // A head's partial sums of p dp, without the pivot.
+  static NASC_INLINE Vec<T> moment(const T* own) {
+    return fma(load(own + kPivot), load(own + kTotal), load(own));
+  }
+
+  // Restates a head's sums against another pivot.
+  NASC_INLINE void move_pivot(T* state, Index h, Vec<T> pivot) const {
+    const Index head = kV2 ? layout_.head : W;
+    T *own = state + h * kOfHead, *of_pdp = state + in_.heads * kOfHead + h * head;
+    const Vec<T> step = load(own + kPivot) - pivot;
+    store(own, fma(step, load(own + kTotal), load(own)));
+    store(own + kPivot, pivot);
+    for (Index c = 0; c < head; c += W) {
+      store(of_pdp + c, fma(step, load(of_pdp + span_ + c), load(of_pdp + c)));
+    }
+  }
+
   template <int N>
-  void add_tile(const T* grad, T* state) {
+  void add_tile(const T* grad, T* state, bool is_first) {
     const Index heads = in_.heads, head = layout_.head;
     const T* grad_weights = static_cast<const T*>(a_.grad_weights.data);
     T *p_lanes = lanes_.get(), *pdp_lanes = p_lanes + heads * W, *signs = pdp_lanes + heads * W;
-    T *of_pdp = state + heads * W, *of_p = of_pdp + span_;
+    T *of_pdp = state + heads * kOfHead, *of_p = of_pdp + span_;
     this->template fetch_keys<N>();
     for (Index h = 0; h < heads; ++h) {
       store(p_lanes + h * W, this->template scores<N>(h));
@@ -94,11 +132,21 @@ class ByTarget : public Tile<T, kScore> {
     }
     for (Index h = 0, at = 0; h < heads; ++h, at += W) {
       const T* stat = stats(this->row_, h);
-      const Vec<T> p = where(this->valid_, exp_of_negative(load(p_lanes + at) - stat[0]) / stat[1]);
+      const Vec<T> score = load(p_lanes + at);
+      const Vec<T> p = where(this->valid_, exp_of_negative(score - stat[0]) * (1 / stat[1]));
       Vec<T> dp = load(pdp_lanes + at);
       if (grad_weights) dp += this->by_id(grad_weights, h);
-      const Vec<T> pdp = where(this->valid_, p * this->dropped(h, dp));
-      store(state + at, load(state + at) + pdp);
+      dp = this->dropped(h, dp);
+      T* own = state + h * kOfHead;
+      const Vec<T> total = load(own + kTotal) + p;
+      if (to_bits<T>(total > load(own + kBar))) {
+        const Vec<T> all = lane_sum(total);
+        const Vec<T> pivot = lane_sum(moment(own) + where(this->valid_, p * dp)) / all;
+        is_first ? store(own + kPivot, pivot) : move_pivot(state, h, pivot);
+        store(own + kBar, fma(all, splat(T(3) / W), total));
+      }
+      const Vec<T> pdp = where(this->valid_, p * (dp - load(own + kPivot)));
+      store(own, load(own) + pdp), store(own + kTotal, total);
       if constexpr (kV2) {
         store(p_lanes + at, p);
         store(pdp_lanes + at, pdp);
@@ -186,7 +234,7 @@ class BySource : public Tile<T, kScore> {
         Vec<T> value = load(of_grad + c);
         if constexpr (kV2) {
           const Vec<T> u = fma(splat(rise), load(of_ds + c), slope * all);
-          store(sums + c, fma(u, load(x + c), load(sums + c)));
+          store(sums + c, fma(u, where(u != 0, load(x + c)), load(sums + c)));
           value = fma(u, load(att + c), value);
         }
         store(out + c, value);
@@ -215,14 +263,14 @@ class BySource : public Tile<T, kScore> {
       if (!kV2) store(signs + h * W, Vec<T>(this->positive_));
     }
     for (Index h = 0, at = 0; h < heads; ++h, at += W) {
-      Vec<T> top, total, d, dp = load(ds_lanes + at);
+      Vec<T> top, inverse, pivot, d, dp = load(ds_lanes + at);
       for (int i = 0; h * kRecord * sizeof(T) % 64 == 0 && i < N; ++i) {
         __builtin_prefetch(records + this->upcoming_[i] * stride + h * kRecord);
       }
-      first_three(record, h * kRecord, top, total, d);
-      const Vec<T> p = where(this->valid_, exp_of_negative(load(mp_lanes + at) - top) / total);
+      load_fours(record, h * kRecord, top, inverse, pivot, d);
+      const Vec<T> p = where(this->valid_, exp_of_negative(load(mp_lanes + at) - top) * inverse);
       if (grad_weights) dp += this->by_id(grad_weights, h);
-      Vec<T> ds = where(this->valid_, p * (this->dropped(h, dp) - d));
+      Vec<T> ds = where(this->valid_, p * (this->dropped(h, dp) - pivot - d));
       if constexpr (!kV2) {
         ds = by_sign(load(signs + at), ds, ds * T(in_.slope));
         if (a_.grad_edge.data) this->put_by_id(static_cast<T*>(a_.grad_edge.data), h, ds);

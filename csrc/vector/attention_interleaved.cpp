@@ -133,10 +133,12 @@ class Forward : public Tile<H> {
 };
 
 // A target's row of `records` is its key, its gradient, and then for each head the largest score,
-// the inverse of the sum of exponentials, and D.
+// the inverse of the sum of exponentials, the pivot, and D less the pivot.
 Index record_size(const Attention& in) { return in.heads * (2 * in.channels + 4); }
 
-// It reads the interleaved sources from `grad_x`, and writes `records`.
+// It reads the interleaved sources from `grad_x`, and writes `records`. The state is the sums of
+// p dp and of p where s is 1, then a vector each of those sums over all edges, of the sum of p that
+// would move the pivot, and of the pivot.
 template <int H>
 class ByTarget : public Tile<H> {
   using Base = Tile<H>;
@@ -146,10 +148,10 @@ class ByTarget : public Tile<H> {
   explicit ByTarget(const AttentionBackwardArgs& a)
       : Base(a.in, a.by_target, a.grad_x, H * a.in.channels), a_(a) {}
 
-  static Index state_size(const AttentionBackwardArgs& a) { return 2 * H * a.in.channels + W; }
+  static Index state_size(const AttentionBackwardArgs& a) { return 2 * H * a.in.channels + 4 * W; }
 
   NASC_INLINE void gather(Index row, Index begin, Index end, float* state) {
-    clear(state, 2 * size_ + W);
+    clear(state, 2 * size_ + 4 * W);
     read(row);
     this->request_after(a_.in.key_dst, row, size_), this->request_after(a_.grad_out, row, size_);
     this->request_after(a_.records, row, record_size(a_.in));
@@ -157,7 +159,13 @@ class ByTarget : public Tile<H> {
     this->for_each_tile(own_, begin, end, [&](auto n) { add_tile<decltype(n)::value>(state); });
   }
 
-  void merge(float* state, const float* other) const { add_to(state, other, 2 * size_ + W); }
+  void merge(float* state, float* other) const {
+    const float *own = state + 2 * size_, *others = other + 2 * size_;
+    const V total = load(own + kTotal) + load(others + kTotal);
+    const V pivot = where(total != 0, (moment(own) + moment(others)) / total);
+    move_pivot(state, pivot), move_pivot(other, pivot);
+    add_to(state, other, 2 * size_ + 2 * W);
+  }
 
   NASC_INLINE void finish(Index row, float* state, float* sums) {
     read(row);
@@ -165,16 +173,32 @@ class ByTarget : public Tile<H> {
     float* record = floats(a_.records) + row * record_size(a_.in);
     for (Index c = 0; c < size_; c += W) {
       const V v = rise * (load(state + c) - d * load(state + size_ + c));
-      store(sums + c, fma(v, load(own_ + c), load(sums + c)));
+      store(sums + c, fma(v, where(v != 0, load(own_ + c)), load(sums + c)));
       store(state + c, v * load(this->att_ + c));
       store(record + c, load(own_ + c)), store(record + size_ + c, load(draft_ + c));
     }
     this->restore(state, floats(a_.grad_key_dst) + row * size_);
     record += 2 * size_;
-    Base::put(record, top_), Base::put(record + H, inverse_), Base::put(record + 2 * H, d);
+    Base::put(record, top_), Base::put(record + H, inverse_);
+    Base::put(record + 2 * H, load(state + 2 * size_ + kPivot)), Base::put(record + 3 * H, d);
   }
 
  private:
+  static constexpr Index kTotal = W, kBar = 2 * W, kPivot = 3 * W;
+
+  static NASC_INLINE V moment(const float* own) {
+    return fma(load(own + kPivot), load(own + kTotal), load(own));
+  }
+
+  NASC_INLINE void move_pivot(float* state, V pivot) const {
+    float* own = state + 2 * size_;
+    const V step = load(own + kPivot) - pivot;
+    store(own, fma(step, load(own + kTotal), load(own))), store(own + kPivot, pivot);
+    for (Index c = 0; c < size_; c += W) {
+      store(state + c, fma(step, load(state + size_ + c), load(state + c)));
+    }
+  }
+
   // The row's key goes to `own_`, and its gradient to `draft_`.
   NASC_INLINE void read(Index row) {
     if (row == row_) return;
@@ -186,7 +210,7 @@ class ByTarget : public Tile<H> {
 
   template <int N>
   void add_tile(float* state) {
-    V p[N], dp[N], d{};
+    V p[N], dp[N];
     in_fours<N>([&](auto from) NASC_LAMBDA {
       constexpr int k = decltype(from)::value;
       const float* const at[] = {at_[k], at_[k + 1], at_[k + 2], at_[k + 3]};
@@ -206,28 +230,38 @@ class ByTarget : public Tile<H> {
       four_exps<H>(p + k);
     });
     this->complete(a_.grad_weights, p, dp);
+    float* const own = state + 2 * size_;
+    V total{}, d{};
+    NASC_UNROLL
+    for (int i = 0; i < N; ++i) total += p[i] *= inverse_, dp[i] = this->dropped(i, dp[i]);
+    total += load(own + kTotal);
+    if (to_bits<float>(total > load(own + kBar))) {
+      V sum = moment(own);
+      NASC_UNROLL
+      for (int i = 0; i < N; ++i) sum = fma(p[i], dp[i], sum);
+      move_pivot(state, where(total != 0, sum / total));
+      store(own + kBar, 4 * total);
+    }
+    const V pivot = load(own + kPivot);
     in_fours<N>([&](auto from) NASC_LAMBDA {
       constexpr int k = decltype(from)::value;
       const float *const at[] = {at_[k], at_[k + 1], at_[k + 2], at_[k + 3]}, *minus = minus_own_;
       float* const of_p = state + size_;
-      V plain[4], pdp[4];
+      V pdp[4];
       NASC_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        plain[i] = p[k + i] * inverse_;
-        pdp[i] = plain[i] * this->dropped(k + i, dp[k + i]), d += pdp[i];
-      }
+      for (int i = 0; i < 4; ++i) d += pdp[i] = p[k + i] * (dp[k + i] - pivot);
       this->template along_row<N, 1, k>([&](Index c) NASC_LAMBDA {
         V sum_pdp = load(state + c), sum_p = load(of_p + c);
         NASC_UNROLL
         for (int i = 0; i < 4; ++i) {
           const Mask<float> positive = load(minus + c) < load(at[i] + c);
           sum_pdp = add_where(positive, pdp[i], sum_pdp);
-          sum_p = add_where(positive, plain[i], sum_p);
+          sum_p = add_where(positive, p[k + i], sum_p);
         }
         store(state + c, sum_pdp), store(of_p + c, sum_p);
       });
     });
-    store(state + 2 * size_, load(state + 2 * size_) + d);
+    store(own, load(own) + d), store(own + kTotal, total);
   }
 
   const AttentionBackwardArgs a_;
@@ -261,7 +295,7 @@ class BySource : public Tile<H> {
     const V flat = float(a_.in.slope) * load(state + 2 * size_);
     for (Index c = 0; c < size_; c += W) {
       const V u = fma(splat(float(1 - a_.in.slope)), load(state + size_ + c), flat);
-      store(sums + c, fma(u, load(x + c), load(sums + c)));
+      store(sums + c, fma(u, where(u != 0, load(x + c)), load(sums + c)));
       store(state + c, fma(u, load(this->att_ + c), load(state + c)));
     }
     this->restore(state, x);
@@ -301,9 +335,10 @@ class BySource : public Tile<H> {
       NASC_UNROLL
       for (int i = 0; i < 4; ++i) {
         const float* stats = at[i] + 2 * size;
-        const V weight = p[k + i] * Base::spread(stats + H), d = Base::spread(stats + 2 * H);
+        const V weight = p[k + i] * Base::spread(stats + H);
+        const V pivot = Base::spread(stats + 2 * H), d = Base::spread(stats + 3 * H);
         mp[i] = this->dropped(k + i, weight);
-        all += ds[i] = weight * (this->dropped(k + i, dp[k + i]) - d);
+        all += ds[i] = weight * (this->dropped(k + i, dp[k + i]) - pivot - d);
       }
       this->template along_row<N, 1, k, 2>([&](Index c) NASC_LAMBDA {
         V of_grad = load(state + c), of_ds = load(state + size + c);

@@ -229,9 +229,10 @@ NASC_INLINE V sum_each(const V* v) {
   }
 }
 
-// Lane i of a, b and c from the first three of the four numbers at `from[i] + offset`.
+// Lane i of a, b, c and d from the four numbers at `from[i] + offset`.
 template <class T>
-NASC_INLINE void first_three(const T* const* from, Index offset, Vec<T>& a, Vec<T>& b, Vec<T>& c) {
+NASC_INLINE void load_fours(const T* const* from, Index offset, Vec<T>& a, Vec<T>& b, Vec<T>& c,
+                            Vec<T>& d) {
 #if defined(__AVX512F__)
   if constexpr (sizeof(T) == sizeof(float)) {
     __m512 four[4];
@@ -245,8 +246,10 @@ NASC_INLINE void first_three(const T* const* from, Index offset, Vec<T>& a, Vec<
     const __m512 high = _mm512_unpacklo_ps(four[2], four[3]);
     a = _mm512_shuffle_ps(low, high, 0x44);
     b = _mm512_shuffle_ps(low, high, 0xEE);
-    c = _mm512_shuffle_ps(_mm512_unpackhi_ps(four[0], four[1]),
-                          _mm512_unpackhi_ps(four[2], four[3]), 0x44);
+    const __m512 next_low = _mm512_unpackhi_ps(four[0], four[1]);
+    const __m512 next_high = _mm512_unpackhi_ps(four[2], four[3]);
+    c = _mm512_shuffle_ps(next_low, next_high, 0x44);
+    d = _mm512_shuffle_ps(next_low, next_high, 0xEE);
     return;
   }
 #elif defined(__AVX2__)
@@ -259,13 +262,16 @@ NASC_INLINE void first_three(const T* const* from, Index offset, Vec<T>& a, Vec<
     const __m256 high = _mm256_unpacklo_ps(four[2], four[3]);
     a = _mm256_shuffle_ps(low, high, 0x44);
     b = _mm256_shuffle_ps(low, high, 0xEE);
-    c = _mm256_shuffle_ps(_mm256_unpackhi_ps(four[0], four[1]),
-                          _mm256_unpackhi_ps(four[2], four[3]), 0x44);
+    const __m256 next_low = _mm256_unpackhi_ps(four[0], four[1]);
+    const __m256 next_high = _mm256_unpackhi_ps(four[2], four[3]);
+    c = _mm256_shuffle_ps(next_low, next_high, 0x44);
+    d = _mm256_shuffle_ps(next_low, next_high, 0xEE);
     return;
   }
 #endif
   for (int i = 0; i < kLanes<T>; ++i) {
-    a[i] = from[i][offset], b[i] = from[i][offset + 1], c[i] = from[i][offset + 2];
+    a[i] = from[i][offset], b[i] = from[i][offset + 1];
+    c[i] = from[i][offset + 2], d[i] = from[i][offset + 3];
   }
 }
 

@@ -260,6 +260,11 @@ class Tile {
       }
       store(row + c, sum);
     }
+    // An infinite feature has made NaN of the zeros that pad each head.
+    const int last = in_.channels % W;
+    for (Index c = layout_.head - W; last && c < layout_.size; c += layout_.head) {
+      store(row + c, where(first_lanes<T>(last), load(row + c)));
+    }
     return row;
   }
 

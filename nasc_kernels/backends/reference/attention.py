@@ -11,8 +11,6 @@ from nasc_kernels.backends.reference.csr import entry_rows
 from nasc_kernels.backends.reference.dropout import kept
 from nasc_kernels.backends.reference.propagate import sum_by
 
-CENTRINGS = 2  # Of the softmax's gradient. The second takes out what rounding left of the mean.
-
 
 def _score(csr: Csr, rows: Tensor, inputs: Attention) -> tuple[Tensor, Tensor]:
     """Each entry's argument of LeakyReLU, and its score `[entries, H]`."""
@@ -77,7 +75,7 @@ def attention_backward(
     grad = grad_out.to(score.dtype)[rows]
     dp = (grad * inputs.x_src[csr.col]).sum(2)
     dp = m * (dp if grad_weights is None else dp + grad_weights[csr.ids])
-    for _ in range(CENTRINGS):
+    for _ in range(2):  # The second takes out what rounding left of the mean.
         dp = dp - sum_by(rows, p * dp, csr.num_rows)[rows]
     ds = p * dp
     to_x = (m * p)[:, :, None] * grad

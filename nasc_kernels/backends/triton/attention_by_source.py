@@ -120,7 +120,8 @@ def _by_source_kernel(
             grad_out = gather_rows(grad_out_ptr, targets, live, TILE)
             largest = gather(softmax_ptr + 4 * head, in_heads, targets, live, 4 * TILE.heads)
             inverse = gather(softmax_ptr + 4 * head + 1, in_heads, targets, live, 4 * TILE.heads)
-            mean_dp = gather(softmax_ptr + 4 * head + 2, in_heads, targets, live, 4 * TILE.heads)
+            pivot = gather(softmax_ptr + 4 * head + 2, in_heads, targets, live, 4 * TILE.heads)
+            mean_dp = gather(softmax_ptr + 4 * head + 3, in_heads, targets, live, 4 * TILE.heads)
             for e in tl.static_range(len(live)):
                 if done + e < longest:
                     z = key_src + key_dst[e]
@@ -132,7 +133,7 @@ def _by_source_kernel(
                         seed_ptr, threshold, kept_scale, TILE,
                     )  # fmt: skip
                     p = tl.exp(score - largest[e]) * inverse[e]
-                    ds = p * ((one_column(dp) if att is None else dp) - mean_dp[e])
+                    ds = p * ((one_column(dp) if att is None else dp) - pivot[e] - mean_dp[e])
                     dz = tl.where(z > 0, ds, ds * slope)
                     grad_x += m * p * grad_out[e]
                     if att is None:

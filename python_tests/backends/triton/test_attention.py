@@ -1,5 +1,4 @@
 import dataclasses
-from importlib import import_module
 
 import pytest
 import torch
@@ -56,9 +55,7 @@ def test_half_precision(v2, dtype, out_dtype):
 
 @both_scores
 @pytest.mark.parametrize(("scale", "shift"), [(1e4, 0), (1, 1e4)])
-def test_large_scores(v2, scale, shift, monkeypatch):
-    """Some gradients cancel to zero, so the bound is the error of torch's own softmax formula."""
-    monkeypatch.setattr(import_module("nasc_kernels.backends.reference.attention"), "CENTRINGS", 1)
+def test_large_scores(v2, scale, shift):
     call = cases.attention(cases.hub_graph(), 2, 32, v2=v2, p=0.2, extras=True)
     inputs = call.args[1]
     (inputs.x_src if v2 else inputs.key_src).mul_(scale)
