@@ -33,6 +33,7 @@ from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.replay import as_in_forward
 
 IS_PYG_2_7 = torch_geometric.__version__.startswith("2.7.")
+_WHOLE_NUMBERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 # The output, or with it the edges and their attention weights. TorchScript takes only the first.
 if TYPE_CHECKING:
@@ -69,6 +70,10 @@ def attention_reason(
     return reversed_bipartite(conv, x, edge_index, size)
 
 
+def _is_mean(fill: object) -> bool:
+    return isinstance(fill, str) and fill == "mean"
+
+
 class EdgeAttention:
     """One call of an attention layer: its checked edges, their features and its last steps."""
 
@@ -89,7 +94,13 @@ class EdgeAttention:
         if isinstance(edge_attr, Tensor) and edge_attr.dim() == 1:
             edge_attr = edge_attr.unsqueeze(1)
         sources, targets = edge_tensor(self.pattern.edges)
-        checks.check_beside("edge_attr", edge_attr, self.x_src, (sources.size(0), None))
+        is_whole = isinstance(edge_attr, Tensor) and edge_attr.dtype in _WHOLE_NUMBERS
+        if is_whole and sources.size(0) == 0:
+            edge_attr, is_whole = edge_attr.to(self.x_src.dtype), False
+        # PyG takes whole numbers where the loops' mean makes floats of them.
+        is_promoted = is_whole and self.conv.add_self_loops and _is_mean(self.conv.fill_value)
+        dtypes = _WHOLE_NUMBERS if is_promoted else None
+        checks.check_beside("edge_attr", edge_attr, self.x_src, (sources.size(0), None), dtypes)
         if not self.conv.add_self_loops:
             return edge_attr
         fill, spare = self.conv.fill_value, self.pattern.num_targets
@@ -113,12 +124,19 @@ class EdgeAttention:
         checks.check_beside("edge_attr", edge_attr, self.x_src, (None, lin.weight.size(1)))
         return lin.weight.T
 
+    def private(self, features: Tensor) -> Tensor:
+        """Features that any gradient may read. In PyG only `lin_edge`'s reads the user's."""
+        is_users = not self.conv.add_self_loops
+        return features.clone() if is_users and torch.is_grad_enabled() else features
+
     def projected_features(self, edge_attr: Tensor) -> tuple[Tensor, Tensor | None]:
         """For GATv2's score: few features with their projection, or else `lin_edge` of them."""
         edge_attr = self.features(edge_attr)
         is_narrow = 0 < edge_attr.size(1) <= MAX_PROJECTED_EDGE_DIM
         projection = self.projection(edge_attr) if is_narrow else None
-        return self.conv.lin_edge(edge_attr) if projection is None else edge_attr, projection
+        if projection is None:
+            return self.conv.lin_edge(edge_attr), None
+        return self.private(edge_attr), projection
 
     def run(
         self,

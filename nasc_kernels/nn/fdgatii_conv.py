@@ -24,8 +24,9 @@ from nasc_kernels.nn.blocks import (
     target_features,
     widths_of,
 )
-from nasc_kernels.nn.linear import identity_mapped, project
+from nasc_kernels.nn.linear import project
 from nasc_kernels.nn.twin import is_flipped, sides, takes_mean
+from nasc_kernels.ops.products import identity_mapped
 from nasc_kernels.routing.reasons import Why, record
 from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime import checks, compat

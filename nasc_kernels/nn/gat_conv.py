@@ -9,6 +9,7 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv.gat_conv import GATConv as Stock
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
+from nasc_kernels.backends.interface import cast, wide_dtype
 from nasc_kernels.graph.pattern import (
     Edges,
     Sizes,
@@ -94,10 +95,27 @@ class GATConv(Stock):
         return call.run(score_src, score_dst, None, score_edge, None, res, returns)
 
     def _edge_scores(self, call: EdgeAttention, edge_attr: Tensor) -> Tensor:
-        projection = call.projection(edge_attr)
-        rows = self.lin_edge(edge_attr) if projection is None else projection
-        scores = (rows.unflatten(-1, (self.heads, self.out_channels)) * self.att_edge).sum(-1)
-        return scores if projection is None else edge_attr @ scores
+        projection, heads = call.projection(edge_attr), (self.heads, self.out_channels)
+        if projection is None:
+            return (self.lin_edge(edge_attr).unflatten(-1, heads) * self.att_edge).sum(-1)
+        wide = wide_dtype(call.x_src.dtype)
+        edge_attr = cast(call.private(edge_attr), wide)
+        terms = cast(projection, wide).unflatten(-1, heads) * self.att_edge
+        if not in_autocast(edge_attr):
+            return _summed_scores(edge_attr, terms)
+        with torch.autocast(edge_attr.device.type, enabled=False):
+            return _summed_scores(edge_attr, terms)
+
+
+def _summed_scores(edge_attr: Tensor, terms: Tensor) -> Tensor:
+    """`Σ_kc edge_attr[e, k] terms[k, h, c]`, summed over the channels first.
+
+    An infinite feature makes PyG's score NaN unless its terms share a sign. So a second product,
+    too small to change a finite score, multiplies it by the number nearest zero in their range.
+    """
+    lowest, highest = torch.aminmax(terms.detach(), dim=-1)
+    of_infinities = edge_attr.detach() @ torch.minimum(lowest.relu_(), highest)
+    return torch.addmm(of_infinities, edge_attr, terms.sum(-1), beta=2.0**-40)
 
 
 def _scores(x: Tensor, *atts: Tensor) -> Sequence[Tensor]:

@@ -9,10 +9,10 @@ from torch_geometric.typing import Adj, OptTensor
 from nasc_kernels.backends.interface import wide_dtype
 from nasc_kernels.graph.pattern import Edges
 from nasc_kernels.nn.gcn_edges import gcn_edges_for_pyg, gcn_matrix, gcn_reason
-from nasc_kernels.nn.linear import identity_mapped
 from nasc_kernels.nn.tap import tap_of
 from nasc_kernels.nn.twin import densified, stock_forward, through_pyg
-from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.ops.products import identity_mapped
+from nasc_kernels.ops.spmm import kept_for_weights, propagate
 from nasc_kernels.routing.decision import (
     Route,
 )
@@ -59,7 +59,7 @@ class GCN2Conv(Stock):
             x_0 = x_0[:rows]
         checks.check_beside("x_0", x_0, x, (rows, x.size(-1)))
         is_shared, dtype = self.weight2 is None, torch.promote_types(dtype, x.dtype)
-        addend = x_0 if is_shared else None
+        x, addend = kept_for_weights(x, matrix), x_0 if is_shared else None
         h = propagate(
             x, matrix, scale=1 - alpha, addend=addend, addend_scale=alpha, out_dtype=dtype
         )

@@ -97,10 +97,14 @@ def _cached(
     cache = getattr(conv, name)
     if cache is None and conv.cached:
         pattern, _ = read_edges(edge_index, x, x)  # Bad edges get our errors, and are not cached.
+        is_whole = isinstance(edge_weight, Tensor) and not edge_weight.is_floating_point()
         if edge_weight is not None and not is_adjacency(edge_index):
-            vector = _as_vector(edge_weight, x, count_edges(pattern), broadcasts=False)
-            checks.check_beside("edge_weight", vector, x, (count_edges(pattern),), checks.FLOATS)
+            edge_weight = _as_vector(edge_weight, x, count_edges(pattern), broadcasts=False)
+            shape = (count_edges(pattern),)
+            checks.check_beside("edge_weight", edge_weight, x, shape, checks.FLOATS)
         loops, edges = conv.add_self_loops, for_pyg(edge_index)
         cache = gcn_norm(edges, edge_weight, x.size(0), improved, loops, conv.flow, x.dtype)
+        if is_whole and not is_adjacency(edge_index):  # As without weights, x gives the dtype.
+            cache = cache[0], cache[1].to(x.dtype)
         setattr(conv, name, cache)
     return (cache, None) if by_sparse_tensor and cache is not None else cache

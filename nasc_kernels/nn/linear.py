@@ -50,10 +50,3 @@ def project(lin: Linear, x: Tensor) -> Tensor:
     """`lin(x)`, by a faster product than torch's where there is one."""
     direct = x.is_cpu and not is_traced(x) and is_plain_linear(lin)
     return linear(x, lin.weight, lin.bias) if direct else lin(x)
-
-
-def identity_mapped(x: Tensor, weight: Tensor, beta: float, share: float = 1.0) -> Tensor:
-    """`share x ((1 − β) I + β W)`, as one product."""
-    eye = torch.eye(weight.size(0), dtype=weight.dtype, device=weight.device)
-    folded = torch.lerp(eye, weight, beta)
-    return linear(x, (folded if share == 1 else share * folded).T)

@@ -19,7 +19,7 @@ from nasc_kernels.nn.twin import is_flipped, sides, through_pyg
 from nasc_kernels.ops.nasc_layer import nasc_layer
 from nasc_kernels.ops.nasc_propagate import propagate_with_skip
 from nasc_kernels.ops.skip import skip_args, targets_of
-from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.ops.spmm import kept_for_weights, propagate
 from nasc_kernels.routing.decision import (
     Route,
 )
@@ -142,6 +142,7 @@ class NASCConv(SkipLayer):
             return (out, alpha) if return_alpha else out
         x_src, x_dst = checked_sides(x, self.in_channels)
         matrix = matrix_of(self._neighbours(), x_src, x_dst, edge_index, edge_weight)
+        x_src = kept_for_weights(x_src, matrix)
         if not return_alpha and not isinstance(self.in_channels, (tuple, list)):
             return self._fused(x_src, x_dst, matrix, batch, batch_size)
         h = propagate(x_src, matrix)

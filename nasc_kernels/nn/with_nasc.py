@@ -22,7 +22,7 @@ from nasc_kernels.nn.tap import tap_of, tapped
 from nasc_kernels.nn.twin import is_flipped, sides, through_pyg
 from nasc_kernels.ops.nasc_propagate import propagate_with_skip
 from nasc_kernels.ops.skip import skip_args
-from nasc_kernels.ops.spmm import propagate
+from nasc_kernels.ops.spmm import kept_for_weights, propagate
 from nasc_kernels.routing.decision import (
     Route,
 )
@@ -185,6 +185,7 @@ class WithNASC(SkipLayer):
             ), None
         x_src, x_dst = checked_sides((x_src, x_dst), self.in_channels)
         matrix = matrix_of(kind, x_src, x_dst, edges, weight)
+        x_src = kept_for_weights(x_src, matrix)
         if may_mix and self.lin_match is None and self._has_plain_gate():
             return propagate_with_skip(skip_args(x_src, x_dst, matrix, self._shares()))
         return propagate(x_src, matrix), None

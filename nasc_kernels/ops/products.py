@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nasc_kernels import backends
-from nasc_kernels.backends.interface import Backend
+from nasc_kernels.backends.interface import Backend, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
 from nasc_kernels.runtime.compat import (
     emulated_cpu_dtypes,
@@ -25,6 +25,7 @@ from nasc_kernels.runtime.compat import (
 )
 
 _EMULATED = emulated_cpu_dtypes()
+_OWN_BACKWARD_FROM_VALUES = 1 << 14
 
 
 def product(
@@ -73,6 +74,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
 
+def identity_mapped(x: Tensor, weight: Tensor, beta: float, share: float = 1.0) -> Tensor:
+    """`share x ((1 − β) I + β W)`.
+
+    The identity is not folded into W: its large term would round away digits of all the small ones.
+    """
+    of_x, of_product = share * (1 - beta), share * beta
+    is_plain = not (is_traced(x) or in_autocast(x) or in_transform()) and x.dim() == 2
+    if is_plain and x.numel() >= _OWN_BACKWARD_FROM_VALUES and _fits(x, x, x.shape):
+        has_way = x.dtype == torch.float32 or x.dtype in _EMULATED
+        if has_way and _fits(weight, x, (x.size(1), x.size(1))):
+            return _IdentityMapped.apply(x, weight, of_x, of_product)
+    return torch.addmm(x, x, weight, beta=of_x, alpha=of_product)
+
+
 def _fits(tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> bool:
     plain = tensor.is_cpu and tensor.layout == torch.strided and not is_traced(tensor)
     return plain and tensor.dtype == x.dtype and tensor.shape == shape
@@ -102,3 +117,25 @@ class _Linear(torch.autograd.Function):
             multiply(grad.T, x).T if needs[1] else None,
             grad.sum(0) if needs[2] else None,
         )
+
+
+class _IdentityMapped(torch.autograd.Function):
+    """`a x + b x W` with one pass a product. It saves just what torch's `addmm` does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, a: float, b: float) -> Tensor:
+        ctx.backend, ctx.shares, needs = _backend_for(x), (a, b), ctx.needs_input_grad
+        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
+        return product(ctx.backend, x, b * cast(weight, wide_dtype(x.dtype)), x, a)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (a, b), needs = ctx.saved_tensors, ctx.shares, ctx.needs_input_grad
+        is_readable, grad_x, grad_weight = has_memory(grad), None, None
+        if needs[0] and is_readable:
+            grad_x = product(ctx.backend, grad, b * cast(weight, wide_dtype(grad.dtype)).T, grad, a)
+        elif needs[0]:
+            grad_x = torch.addmm(grad, grad, weight.T, beta=a, alpha=b)
+        if needs[1]:
+            grad_weight = b * (product(ctx.backend, x.T, grad) if is_readable else x.T @ grad)
+        return grad_x, grad_weight, None, None

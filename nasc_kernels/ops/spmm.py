@@ -110,6 +110,13 @@ def propagate(
     return _run(_Args(x, bias, addend, matrix, scale, addend_scale, out_dtype, backends.chosen()))
 
 
+def kept_for_weights(x: Tensor, matrix: Matrix) -> Tensor:
+    """A layer's input, copied if the weights' gradient will read it. PyG keeps gathered rows."""
+    weight = matrix.edge_weight
+    is_read = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+    return x.clone() if is_read else x
+
+
 def is_tiny(pattern: Pattern, x: Tensor) -> bool:
     """Whether the graph is so small that the steps around the kernels take most of the time."""
     if is_traced(x) or not x.is_cpu:
