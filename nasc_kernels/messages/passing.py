@@ -29,6 +29,7 @@ from nasc_kernels.routing.decision import (
     transform_reason,
 )
 from nasc_kernels.routing.reasons import Reason, Why, record
+from nasc_kernels.routing.sharing import known_aggregate, report
 from nasc_kernels.runtime import compat
 from nasc_kernels.runtime.checks import FLOATS
 from nasc_kernels.runtime.replay import as_in_forward
@@ -50,6 +51,8 @@ def pass_messages(
     kwargs: dict[str, Any],
 ) -> Any:
     """The result of `stock(conv, *args, **kwargs)`, which is the layer's method named `driver`."""
+    if (known := known_aggregate(conv)) is not None:
+        return known
     edge_index: Any = args[0] if args else kwargs.get("edge_index")
     if isinstance(edge_index, Graph):
         return pass_messages(conv, plan, driver, stock, *as_tensors(args, kwargs))
@@ -71,7 +74,7 @@ def pass_messages(
         else:
             out, reason = _attempt(conv, plan, steps[0], found)
             if reason is None:
-                return out
+                return report(conv, out) if driver == "propagate" else out
     record(conv, Why.STATED(reason) if isinstance(reason, str) else reason)
     return stock(conv, *args, **kwargs)
 

@@ -21,13 +21,11 @@ from nasc_kernels.graph.pattern import (
     own_size,
     read_edges,
 )
-from nasc_kernels.nn.linear import (
-    is_plain_linear,
-)
-from nasc_kernels.nn.tap import tap_of
+from nasc_kernels.nn.linear import is_plain_linear
 from nasc_kernels.nn.twin import is_flipped, reversed_bipartite, takes_mean
 from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM, attend, in_pyg_order
 from nasc_kernels.routing.reasons import Reason, Why
+from nasc_kernels.routing.sharing import is_heard, report
 from nasc_kernels.routing.twins import NodeFeatures
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.replay import as_in_forward
@@ -149,8 +147,8 @@ class EdgeAttention:
         returns: bool | None,
     ) -> Attended:
         """Aggregate, then join the heads and add the residual and the bias, as PyG does."""
-        conv, heads, tap = self.conv, self.x_src.shape[1:], tap_of(self.conv)
-        in_kernel = conv.concat and not takes_mean(conv) and tap is None
+        conv, heads = self.conv, self.x_src.shape[1:]
+        in_kernel = conv.concat and not takes_mean(conv) and not is_heard(conv)
         out, weights = attend(
             self.x_src,
             key_src,
@@ -167,8 +165,7 @@ class EdgeAttention:
         )
         if takes_mean(conv):
             out = (out / self._degree().clamp(min=1).view(-1, 1, 1)).to(out.dtype)
-        if tap is not None:
-            tap.results.append(out)
+        out = out if in_kernel else report(conv, out, may_change=False)
         out = out.flatten(1) if conv.concat else out.mean(dim=1)
         if not in_kernel:
             out = out if res is None else out + res

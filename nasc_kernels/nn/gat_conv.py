@@ -10,19 +10,12 @@ from torch_geometric.nn.conv.gat_conv import GATConv as Stock
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from nasc_kernels.backends.interface import cast, wide_dtype
-from nasc_kernels.graph.pattern import (
-    Edges,
-    Sizes,
-)
+from nasc_kernels.graph.pattern import Edges, Sizes
 from nasc_kernels.nn.attention import Attended, EdgeAttention, attention_reason
-from nasc_kernels.nn.linear import (
-    project,
-)
+from nasc_kernels.nn.linear import project
 from nasc_kernels.nn.twin import sides, sized_for_pyg, stock_forward, through_pyg
 from nasc_kernels.ops.products import linear
-from nasc_kernels.routing.decision import (
-    Route,
-)
+from nasc_kernels.routing.decision import Route
 from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime.compat import in_autocast
 from nasc_kernels.runtime.registration import takes_registered_op

@@ -10,13 +10,9 @@ from torch_geometric.typing import Adj, OptTensor, PairTensor
 
 from nasc_kernels.graph.pattern import Edges
 from nasc_kernels.nn.attention import Attended, EdgeAttention, attention_reason
-from nasc_kernels.nn.linear import (
-    project,
-)
+from nasc_kernels.nn.linear import project
 from nasc_kernels.nn.twin import sides, sized_for_pyg, stock_forward, through_pyg
-from nasc_kernels.routing.decision import (
-    Route,
-)
+from nasc_kernels.routing.decision import Route
 from nasc_kernels.routing.twins import NodeFeatures, decide
 
 

@@ -9,13 +9,10 @@ from torch_geometric.typing import Adj, OptTensor
 from nasc_kernels.backends.interface import wide_dtype
 from nasc_kernels.graph.pattern import Edges
 from nasc_kernels.nn.gcn_edges import gcn_edges_for_pyg, gcn_matrix, gcn_reason
-from nasc_kernels.nn.tap import tap_of
 from nasc_kernels.nn.twin import densified, stock_forward, through_pyg
 from nasc_kernels.ops.products import identity_mapped
 from nasc_kernels.ops.spmm import kept_for_weights, propagate
-from nasc_kernels.routing.decision import (
-    Route,
-)
+from nasc_kernels.routing.decision import Route
 from nasc_kernels.routing.reasons import Reason, Why
 from nasc_kernels.routing.twins import decide
 from nasc_kernels.runtime import checks
@@ -41,7 +38,7 @@ class GCN2Conv(Stock):
         self, x: Tensor, x_0: Tensor, edge_index: Edges, edge_weight: Tensor | None
     ) -> Tensor:
         reason = self._own_reason(x, x_0) or gcn_reason(self, edge_index, edge_weight)
-        decision = decide(self, Stock, x, edge_index, reason, tap_of(self) is not None)
+        decision = decide(self, Stock, x, edge_index, reason, reports=False)
         if decision.route is not Route.TWIN:
             return through_pyg(
                 decision,

@@ -9,12 +9,10 @@ from torch_geometric.typing import Adj, OptTensor
 from nasc_kernels.graph.pattern import Edges
 from nasc_kernels.nn.gcn_edges import gcn_edges_for_pyg, gcn_matrix, gcn_reason
 from nasc_kernels.nn.linear import project
-from nasc_kernels.nn.tap import tap_of
 from nasc_kernels.nn.twin import stock_forward, through_pyg
 from nasc_kernels.ops.spmm import propagate
-from nasc_kernels.routing.decision import (
-    Route,
-)
+from nasc_kernels.routing.decision import Route
+from nasc_kernels.routing.sharing import is_heard, known_aggregate, report
 from nasc_kernels.routing.twins import decide
 
 
@@ -33,16 +31,24 @@ class GCNConv(Stock):
         return self._stock_forward(x, edge_index, edge_weight)
 
     def _routed(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None) -> Tensor:
+        if (known := known_aggregate(self)) is not None:  # That is Â x, and Â (x Wᵀ) = (Â x) Wᵀ.
+            return self._with_bias(project(self.lin, known))
         if not isinstance(x, Tensor):  # PyG's error says what to use for a pair.
             return Stock.forward(self, x, gcn_edges_for_pyg(self, x, edge_index), edge_weight)
         reason = gcn_reason(self, edge_index, edge_weight)
-        decision = decide(self, Stock, x, edge_index, reason, tap_of(self) is not None)
+        decision = decide(self, Stock, x, edge_index, reason)
         if decision.route is not Route.TWIN:
             edge_index = gcn_edges_for_pyg(self, x, edge_index)
             return through_pyg(decision, Stock.forward, self, x, edge_index, edge_weight)
         matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, self.improved)
         x = project(self.lin, x)
         dtype, bias = torch.promote_types(dtype, x.dtype), self.bias
+        if is_heard(self):
+            h = report(self, propagate(x, matrix, out_dtype=dtype), may_change=bias is None)
+            return self._with_bias(h)
         if bias is not None:
             dtype = torch.promote_types(dtype, bias.dtype)
         return propagate(x, matrix, bias=bias, out_dtype=dtype)
+
+    def _with_bias(self, out: Tensor) -> Tensor:
+        return out if self.bias is None else out + self.bias

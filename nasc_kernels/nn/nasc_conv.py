@@ -14,15 +14,12 @@ from nasc_kernels.nn.linear import is_plain_linear, is_plain_relu, products_are_
 from nasc_kernels.nn.neighbours import Neighbours, aggregate_in_pyg, checked_sides, matrix_of
 from nasc_kernels.nn.norms import Batch, BatchSize
 from nasc_kernels.nn.skip_layer import Activation, SkipLayer
-from nasc_kernels.nn.tap import tap_of
 from nasc_kernels.nn.twin import is_flipped, sides, through_pyg
 from nasc_kernels.ops.nasc_layer import nasc_layer
 from nasc_kernels.ops.nasc_propagate import propagate_with_skip
 from nasc_kernels.ops.skip import skip_args, targets_of
 from nasc_kernels.ops.spmm import kept_for_weights, propagate
-from nasc_kernels.routing.decision import (
-    Route,
-)
+from nasc_kernels.routing.decision import Route
 from nasc_kernels.routing.reasons import Why
 from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime import checks
@@ -132,7 +129,7 @@ class NASCConv(SkipLayer):
             sources, targets = widths_of(self.in_channels, *sides(x))
             self._set_widths(sources, targets, sources)
         reason = None if is_plain_linear(self.lin_gate) else Why.WRAPPED_GATE()
-        decision = decide(self, NASCConv, x, edge_index, reason, tap_of(self) is not None)
+        decision = decide(self, NASCConv, x, edge_index, reason, reports=False)
         if decision.route is not Route.TWIN:
             x_src, x_dst = (x, None) if isinstance(x, Tensor) else sides(x)
             given = self._neighbours(), x_src, x_dst, edge_index, edge_weight

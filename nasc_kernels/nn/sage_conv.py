@@ -7,18 +7,8 @@ from torch_geometric.nn.conv.sage_conv import SAGEConv as Stock
 from torch_geometric.typing import Adj, OptPairTensor, Size, SparseTensor
 
 from nasc_kernels.graph.matrix import make_matrix
-from nasc_kernels.graph.pattern import (
-    Edges,
-    Pattern,
-    Sizes,
-    is_adjacency,
-    read_edges,
-)
-from nasc_kernels.nn.linear import (
-    products_are_plain,
-    project,
-)
-from nasc_kernels.nn.tap import tap_of
+from nasc_kernels.graph.pattern import Edges, Pattern, Sizes, is_adjacency, read_edges
+from nasc_kernels.nn.linear import products_are_plain, project
 from nasc_kernels.nn.twin import (
     densified,
     is_flipped,
@@ -33,9 +23,8 @@ from nasc_kernels.nn.twin import (
 from nasc_kernels.ops.nasc_layer import nasc_layer
 from nasc_kernels.ops.skip import skip_args
 from nasc_kernels.ops.spmm import is_tiny, propagate
-from nasc_kernels.routing.decision import (
-    Route,
-)
+from nasc_kernels.routing.decision import Route
+from nasc_kernels.routing.sharing import is_heard, known_aggregate, report
 from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import is_traced
@@ -57,9 +46,11 @@ class SAGEConv(Stock):
         return self._stock_forward(x, edge_index, size)
 
     def _routed(self, x: NodeFeatures, edge_index: Edges, size: Sizes) -> Tensor:
+        if (known := known_aggregate(self)) is not None:
+            return self._normalised(self._linear(known, sides(x)[1]))
         reason = reversed_bipartite(self, x, edge_index, size)
         reason = reason or unfused_adjacency(self, edge_index)
-        decision = decide(self, Stock, x, edge_index, reason, tap_of(self) is not None)
+        decision = decide(self, Stock, x, edge_index, reason)
         if decision.route is not Route.TWIN:
             edge_index, size = sized_for_pyg(self, decision.route, x, edge_index, size)
             return through_pyg(decision, Stock.forward, self, x, edge_index, size)
@@ -72,8 +63,8 @@ class SAGEConv(Stock):
         weight = None if isinstance(edge_index, SparseTensor) else stored
         matrix = make_matrix(pattern, x_src, weight, mean=takes_mean(self))
         lin_l, lin_r = self.lin_l, self.lin_r if self.root_weight else None
-        if lin_r is None or x_dst is None:
-            out = project(lin_l, propagate(x_src, matrix))
+        if lin_r is None or x_dst is None or is_heard(self):
+            out = self._linear(report(self, propagate(x_src, matrix), may_change=False), x_dst)
         elif as_in_forward("tiny", self, is_tiny(pattern, x_src)):
             out = lin_l(propagate(x_src, matrix)) + lin_r(x_dst)  # Torch's backward is the faster.
         elif as_in_forward("one op", self, _is_one_op(x_src, x_dst, pattern, lin_l, lin_r)):
@@ -81,7 +72,14 @@ class SAGEConv(Stock):
             skip = skip_args(x_src, x_dst, matrix, (0.0, 0.0))
             out = nasc_layer(skip, lin_l.weight, root_weight=lin_r.weight, bias=lin_l.bias)
         else:
-            out = project(lin_l, propagate(x_src, matrix)) + project(lin_r, x_dst)
+            out = self._linear(propagate(x_src, matrix), x_dst)
+        return self._normalised(out)
+
+    def _linear(self, h: Tensor, x_dst: Tensor | None) -> Tensor:
+        out = project(self.lin_l, h)
+        return out + project(self.lin_r, x_dst) if self.root_weight and x_dst is not None else out
+
+    def _normalised(self, out: Tensor) -> Tensor:
         return torch.nn.functional.normalize(out, dim=-1) if self.normalize else out
 
 

@@ -14,25 +14,13 @@ from torch_geometric.nn.aggr import MeanAggregation
 
 from nasc_kernels.graph import Graph
 from nasc_kernels.graph.lending import as_tensors
-from nasc_kernels.graph.pattern import (
-    Edges,
-    Sizes,
-    count_targets,
-    for_pyg,
-    is_adjacency,
-    own_size,
-)
+from nasc_kernels.graph.pattern import Edges, Sizes, count_targets, for_pyg, is_adjacency, own_size
 from nasc_kernels.messages.passing import pass_messages
 from nasc_kernels.messages.plans import plan_for
 from nasc_kernels.nn.linear import project
-from nasc_kernels.nn.tap import tap_of
-from nasc_kernels.routing.decision import (
-    Decision,
-    Route,
-    acts_as,
-)
+from nasc_kernels.routing.decision import Decision, Route, acts_as
 from nasc_kernels.routing.reasons import Reason, Why, record
-from nasc_kernels.routing.twins import DRIVERS, NodeFeatures
+from nasc_kernels.routing.twins import DRIVERS, NodeFeatures, is_replaced
 
 
 def through_pyg(
@@ -125,18 +113,12 @@ class _Through:
 
     def __getattr__(self, name: str) -> Any:
         conv = vars(self)["conv"]
-        tap = tap_of(conv) if name == "propagate" else None
-        if name not in DRIVERS or (name in vars(conv) and (tap is None or tap.shadowed)):
+        if name not in DRIVERS or is_replaced(conv, name):
             value = getattr(conv, name)
             return partial(project, value) if isinstance(value, Linear) else value
         cls: type = type(conv)
         plan, stock = plan_for(cls), getattr(cls, name)
-
-        def drive(*args: Any, **kwargs: Any) -> Any:
-            result = pass_messages(conv, plan, name, stock, args, kwargs)
-            return result if tap is None else tap.keep(result)
-
-        return drive
+        return lambda *args, **kwargs: pass_messages(conv, plan, name, stock, args, kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(vars(self)["conv"], name, value)

@@ -16,16 +16,14 @@ from nasc_kernels.messages.subclass import stock_class
 from nasc_kernels.nn.blocks import LAZY, Widths, pair_of, target_features, widths_of
 from nasc_kernels.nn.neighbours import Neighbours, aggregate_in_pyg, checked_sides, matrix_of
 from nasc_kernels.nn.norms import Batch, BatchSize
+from nasc_kernels.nn.same_aggregate import begins_with
 from nasc_kernels.nn.skip_layer import Activation, SkipLayer
-from nasc_kernels.nn.tails import tail_of
-from nasc_kernels.nn.tap import tap_of, tapped
 from nasc_kernels.nn.twin import is_flipped, sides, through_pyg
 from nasc_kernels.ops.nasc_propagate import propagate_with_skip
 from nasc_kernels.ops.skip import skip_args
 from nasc_kernels.ops.spmm import kept_for_weights, propagate
-from nasc_kernels.routing.decision import (
-    Route,
-)
+from nasc_kernels.routing.decision import Route
+from nasc_kernels.routing.sharing import listening, offering
 from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import in_transform, portable_reason
@@ -126,16 +124,13 @@ class WithNASC(SkipLayer):
             if self._is_lazy():
                 self._set_widths(sources, targets, sources)
             h, skip = self._aggregate(x_src, given_dst, edge_index, weight, not return_alpha)
-        tail = None
+        offered = None
         if h is not None and is_bare and not is_adjacency(edge_index):
-            tail = as_in_forward(
-                "tail", self, tail_of(self.conv, self.neighbors, weight is not None)
-            )
-        if tail is not None and h is not None:
-            y, extras = tail(self.conv, h, x_dst), list[Any]()
-        else:
-            y, extras, own = self._run_conv(x if x_dst is x_src else (x_src, x_dst), args, kwargs)
-            h = h if own is None else own
+            is_same = begins_with(self.conv, self.neighbors, weight is not None)
+            offered = h if as_in_forward("offer", self, is_same) else None
+        x = x if x_dst is x_src else (x_src, x_dst)
+        y, extras, own = self._run_conv(x, args, kwargs, offered)
+        h = h if own is None else own
         self._check_shapes(y, x_src, x_dst, h)
 
         alpha = None
@@ -159,7 +154,8 @@ class WithNASC(SkipLayer):
     ) -> tuple[Edges, Tensor | None, bool]:
         """The call's edges, their weights, and whether it has no other arguments."""
         names = self._names if "edge_index" in self._names else ("edge_index",)
-        given = dict(zip(names, args, strict=False)) | kwargs
+        # Not by `zip`, on which the compiler of torch 2.7 fails.
+        given = {**{names[i]: value for i, value in enumerate(args[: len(names)])}, **kwargs}
         if "edge_index" not in given:
             raise TypeError("WithNASC needs the argument edge_index")
         others = [key for key, value in given.items() if value is not None]
@@ -178,7 +174,7 @@ class WithNASC(SkipLayer):
     ) -> tuple[Tensor, Tensor | None]:
         """h, and the skip term if that can come from the same kernel."""
         kind = Neighbours(self.neighbors, self.neighbors == "sym", is_flipped(self))
-        decision = decide(self, WithNASC, (x_src, x_dst), edges, None, tap_of(self) is not None)
+        decision = decide(self, WithNASC, (x_src, x_dst), edges, reports=False)
         if decision.route is not Route.TWIN:
             return through_pyg(
                 decision, aggregate_in_pyg, self, kind, x_src, x_dst, edges, weight
@@ -191,14 +187,17 @@ class WithNASC(SkipLayer):
         return propagate(x_src, matrix), None
 
     def _run_conv(
-        self, x: NodeFeatures, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, x: NodeFeatures, args: tuple[Any, ...], kwargs: dict[str, Any], offered: Tensor | None
     ) -> tuple[Tensor, list[Any], Tensor | None]:
         """`conv`'s result, whatever it returns besides, and its own aggregate if that is h."""
         conv, found = self.conv, None
         if not (type(conv).__module__.startswith("nasc_kernels.") or stock_class(type(conv))):
             args, kwargs = as_tensors(args, kwargs)
         if self.skip == "nasc" and self.neighbors == "own":
-            with tapped(conv) as found:
+            with listening(conv) as found:
+                result = conv(x, *args, **kwargs)
+        elif offered is not None:
+            with offering(conv, offered):
                 result = conv(x, *args, **kwargs)
         else:
             result = conv(x, *args, **kwargs)

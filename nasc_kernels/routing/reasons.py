@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from enum import Enum, unique
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nasc_kernels.runtime.records import is_recording, record_fallback
 
+if TYPE_CHECKING:
+    from enum import Enum
+else:
 
-@unique
+    class Enum:
+        """As `enum.Enum`, whose members the compiler of torch 2.7 cannot call."""
+
+        def __init_subclass__(cls) -> None:
+            for name in filter(str.isupper, list(vars(cls))):
+                member = cls()
+                member.name, member.value = name, vars(cls)[name]
+                setattr(cls, name, member)
+
+        def __repr__(self) -> str:
+            return f"{type(self).__name__}.{self.name}"
+
+
 class Why(Enum):
     """The kinds of reason. A value is the words, and a call fills its slots: `Why.AGGR("max")`."""
 
@@ -27,7 +41,7 @@ class Why(Enum):
     OVERRIDDEN = "{} is overridden"
     AGGR = "aggr is {}"
     NODE_DIM = "node_dim is {}"
-    TAPPED = "tapped for its aggregate"
+    HEARD = "a wrapper reads its aggregate"
     WRAPPED_GATE = "lin_gate is wrapped or has hooks"
     TENSOR_ALPHA = "alpha is a tensor"
 

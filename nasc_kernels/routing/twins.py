@@ -21,6 +21,7 @@ from nasc_kernels.routing.decision import (
     transform_reason,
 )
 from nasc_kernels.routing.reasons import Reason, Why
+from nasc_kernels.routing.sharing import is_heard
 from nasc_kernels.runtime.checks import FLOATS
 from nasc_kernels.runtime.replay import as_in_forward
 
@@ -38,12 +39,13 @@ def decide(
     x: NodeFeatures,
     edge_index: Edges,
     own_reason: Reason | None = None,
-    is_tapped: bool = False,
+    reports: bool = True,
 ) -> Decision:
     """This call's route. Options can change after construction, so each call asks anew.
 
     `base` is the class whose message passing the kernels compute, and `own_reason` a reason for
-    PyG's path that only this kind of layer has.
+    PyG's path that only this kind of layer has. A layer that `reports` gives its aggregate to
+    whoever listens.
     """
     sides = x if isinstance(x, (tuple, list)) else (x,)
     first = sides[0] if sides else None
@@ -54,7 +56,7 @@ def decide(
         or _stock(transform_reason())
         or _by_input(conv, sides, edge_index)
         or _stock(own_reason)
-        or (_as_any_layer(conv, Why.TAPPED()) if is_tapped else _ON_KERNELS)
+        or (_as_any_layer(conv, Why.HEARD()) if not reports and is_heard(conv) else _ON_KERNELS)
     )
     return as_in_forward("route", conv, decision)
 
@@ -71,11 +73,19 @@ def by_layer(conv: MessagePassing, base: type) -> Decision | None:
             reason = Why.OVERRIDDEN(step)
             return _as_any_layer(conv, reason) if step in _STEPS_OF_ANY_LAYER else _stock(reason)
     for driver in DRIVERS:
-        # PyG puts versions of these that it has generated on classes and instances.
-        found = getattr(conv if driver in own else cls, driver)
-        if not is_pygs(found, driver) or (driver in own and hasattr(found, "__wrapped__")):
+        if (
+            is_replaced(conv, driver)
+            if driver in own
+            else not is_pygs(getattr(cls, driver), driver)
+        ):
             return _stock(Why.OVERRIDDEN(driver))
     return None
+
+
+def is_replaced(conv: MessagePassing, driver: str) -> bool:
+    """Whether the instance has a `propagate` or `edge_updater` that PyG did not put there."""
+    found = conv.__dict__.get(driver)
+    return found is not None and (not is_pygs(found, driver) or hasattr(found, "__wrapped__"))
 
 
 def _by_input(conv: MessagePassing, sides: Sequence[object], edge_index: Edges) -> Decision | None:

@@ -34,6 +34,9 @@ _MESSAGE_HOOKS = tuple(
     for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
     for kind in ("pre_hooks", "hooks")
 )
+LISTENER = (
+    "nasc_kernels"  # The key of our own hook on `propagate`, which is no reason to fall back.
+)
 CODE_GENERATOR = "_set_jittable_templates"
 COLLECTORS = ("_check_input", "_collect", "_index_select", "_lift", "_set_size")
 # Each name under which a class keeps a version of `propagate` or `edge_updater`.
@@ -322,9 +325,40 @@ def message_hooks(conv: MessagePassing) -> str | None:
     """The first kind of message-passing hook that the layer has."""
     stored = conv.__dict__
     for kind in _MESSAGE_HOOKS:
-        if stored[kind]:
+        if stored[kind] and list(stored[kind]) != [LISTENER]:
             return kind[1:]
     return None
+
+
+def propagate_hooks(conv: MessagePassing) -> dict[Any, Any]:
+    """Where `register_propagate_forward_hook` puts a hook. A compiler cannot follow that method."""
+    return conv._propagate_forward_hooks
+
+
+@contextmanager
+def hooks_despite_compiler(conv: MessagePassing) -> Iterator[None]:
+    """The `propagate` that PyG generates skips its hooks when it is compiled.
+
+    So under a compiler the layer runs the one written in Python, as PyG has it do for explainers.
+    """
+    own = conv.__dict__
+    is_generated = "propagate" not in own and type(conv).propagate.__module__.endswith("_propagate")
+    if not (is_generated and _may_be_compiled(conv)):
+        yield
+        return
+    own["propagate"] = conv._orig_propagate
+    try:
+        yield
+    finally:
+        own.pop("propagate", None)
+
+
+def _may_be_compiled(module: Module) -> bool:
+    """Also after a graph break, where this frame runs eagerly and the module's is compiled."""
+    if torch.compiler.is_compiling() or getattr(module, "_compiled_call_impl", None) is not None:
+        return True
+    callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+    return callback is None or callback() is not None
 
 
 def take_attention_hooks(conv: MessagePassing) -> dict[int, Callable[..., Any]]:

@@ -1,5 +1,7 @@
 import copy
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -110,7 +112,7 @@ def test_edge_weights_reach_h_and_the_layers_that_take_them(name, neighbors):
         *[(name, "sym", 1) for name in ("gcn", "sg")],
         ("gin", "mean", 2),
         ("gatv2", "own", 1),
-        ("gcn", "own", 1),
+        *[(name, "own", 1) for name in ("gcn", "sage", "sage max", "gin")],
     ],
 )
 def test_the_edges_are_swept_once_where_the_aggregate_is_shared(name, neighbors, calls):
@@ -118,6 +120,41 @@ def test_the_edges_are_swept_once_where_the_aggregate_is_shared(name, neighbors,
     with nk.record_calls() as record:
         layer(torch.randn(12, 6), EDGES)
     assert (record.fused - (neighbors == "own"), record.fallbacks) == (calls, [])  # Less the mix.
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+@pytest.mark.parametrize(
+    ("name", "neighbors"),
+    [(name, kind) for name in ("sage", "sage max", "gin mean") for kind in ("own", "mean")],
+)
+def test_compiled(name, neighbors, is_fused):
+    layer, x = wrapped(name, neighbors=neighbors), torch.randn(12, 6)
+    layer = layer if is_fused else nk.unfuse(layer)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="eager", fullgraph=torch.__version__ >= "2.13")
+    for _ in range(2):
+        assert_accurate([compiled(x, EDGES)], [ByHand(layer)(x, EDGES)])
+    assert "propagate" not in vars(layer.conv) and not layer.conv._propagate_forward_hooks
+
+
+def test_a_stock_layer_is_heard_after_a_graph_break_and_when_compiled_alone():
+    layer, x = nk.unfuse(wrapped("gatv2", neighbors="own")), torch.randn(12, 6)
+    expected = [ByHand(layer)(x, EDGES)]
+    torch.compiler.reset()
+    assert_accurate([torch.compile(layer, backend="eager")(x, EDGES)], expected)
+    layer.conv.compile(backend="eager")
+    assert_accurate([layer(x, EDGES)], expected)
+
+
+@pytest.mark.parametrize("neighbors", ["own", "mean"])
+def test_threads_keep_their_aggregates_apart(neighbors):
+    layer, inputs = wrapped("gin mean", neighbors=neighbors), torch.randn(2, 12, 6)
+    expected, meeting = [layer(x, EDGES) for x in inputs], threading.Barrier(2, timeout=30)
+    # Each thread's call is open while the other's layer passes its messages.
+    layer.conv.nn.forward = lambda x, f=layer.conv.nn.forward: (meeting.wait(), f(x))[1]
+    with ThreadPoolExecutor(2) as pool:
+        assert_accurate(list(pool.map(lambda x: layer(x, EDGES), inputs)), expected)
+    assert not layer.conv._propagate_forward_hooks
 
 
 def test_a_hooked_layer_is_called():
