@@ -40,7 +40,7 @@ def prepare_pattern(backend: Backend, pattern: Pattern, by_source: bool, with_id
     form = graph._store.forms.get(key)
     if form is None:
         with outside_modes():
-            form = build_form(backend, pattern._replace(edges=graph), by_source, with_ids, None)
+            form = build_form(backend, Pattern(graph, *pattern[1:]), by_source, with_ids, None)
         if may_store(graph):
             graph._store.forms[key] = form
     return form.csr

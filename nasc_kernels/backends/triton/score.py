@@ -30,6 +30,8 @@ def attention_tile(kernel: str, csr: Csr, inputs: Attention) -> Tile:
 def padded_inputs(csr: Csr, inputs: Attention) -> tuple[Attention, Tile]:
     """The inputs as every pass reads them, and a tile that says how they are padded."""
     tile = attention_tile("attention", csr, inputs)
+    if tile.stored == tile.channels:
+        return inputs, tile
     key_dst = inputs.key_dst if inputs.att is None else padded(inputs.key_dst, tile)
     return inputs._replace(x_src=padded(inputs.x_src, tile), key_dst=key_dst), tile
 

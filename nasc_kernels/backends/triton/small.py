@@ -19,7 +19,7 @@ from nasc_kernels.backends.triton.schedule import store_item
 MAX_PLACES = 2**12  # Edges or rows. The work grows with the square.
 
 _THREADS_A_PLACE = tl.constexpr(16)
-_EDGES_A_STEP = tl.constexpr(128)
+_EDGES_A_STEP = tl.constexpr(64)
 _NO_NODE = tl.constexpr(MAX_NODES)
 _SIZES = ["num_edges", "side", "num_rows", "added_loops", "num_items", "drop_loops", "num_targets"]
 

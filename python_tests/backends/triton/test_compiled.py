@@ -6,7 +6,7 @@ import torch
 import nasc_kernels as nk
 from bench.gpu.kernels import cases
 from bench.gpu.kernels.parity import assert_matches_reference
-from nasc_kernels.backends.triton import padding
+from nasc_kernels.backends.triton import padding, readiness, small
 from nasc_kernels.bench.cases.graphs import generate
 from nasc_kernels.train import NeighborSampler
 from python_tests.backends.triton import offline
@@ -26,7 +26,7 @@ def cora_like():
     )
 
 
-def test_every_kernel_runs_right_and_none_spills(launches):
+def test_every_kernel_runs_right_and_none_spills(launches, monkeypatch):
     graph = cora_like()
     for call in [*offline.fp32(graph), *offline.edge_options(graph), cases.propagate(graph, 7)]:
         assert_matches_reference(call)
@@ -36,6 +36,10 @@ def test_every_kernel_runs_right_and_none_spills(launches):
     with nk.use_backend("triton"):
         (block,) = NeighborSampler(loops, 1).sample(loops[0, :1], [2]).graphs
         assert nk.ops.spmm(torch.ones(1, 4), block, norm="sym").tolist() == [[1] * 4]
+        monkeypatch.setattr(small, "MAX_PLACES", 0)
+        for _ in range(2):  # It is sorted, and then compared.
+            assert nk.ops.spmm(torch.ones(1, 4), loops, norm="sym").tolist() == [[1] * 4]
+    readiness.launch_trial()
     assert sorted({launch.name for launch in launches}) == offline.entry_kernels()
     assert not any(launch.spilled for launch in launches)
 
