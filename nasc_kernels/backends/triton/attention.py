@@ -178,9 +178,9 @@ def attention(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     x, schedule = inputs.x_src, schedule_of(csr)
     _, heads, channels = x.shape
-    out = x.new_empty((csr.num_rows, heads, channels), dtype=out_dtype)
-    stats = x.new_empty((csr.num_rows, heads, 2), dtype=torch.float32)
-    scores = stats.new_empty((csr.num_ids, heads)) if with_weights else None
+    out = x.new_empty(csr.num_rows, heads, channels, dtype=out_dtype)
+    stats = x.new_empty(csr.num_rows, heads, 2, dtype=torch.float32)
+    scores = stats.new_empty(csr.num_ids, heads) if with_weights else None
     pieces = (schedule.scratch(heads, channels), schedule.scratch(heads, 2))
     gathered, tile = padded_inputs(csr, inputs)
     args = (

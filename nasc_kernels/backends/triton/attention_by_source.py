@@ -188,7 +188,7 @@ def pass_by_source(
         grad_key, key_pieces = torch.empty_like(inputs.key_src), schedule.scratch(heads)
     else:
         programs = summing_programs(num_tiles, tile, tile.items * (1 + rank) * tile.width)
-        sums = softmax.new_empty((programs * tile.items, 1 + rank, tile.width))
+        sums = softmax.new_empty(programs * tile.items, 1 + rank, tile.width)
     if inputs.edge_proj is not None:  # Each block of heads has its own share.
         grad_edge = softmax.new_zeros((csr.num_ids, tile.blocks, rank))
     elif inputs.edge_attr is not None:

@@ -174,7 +174,7 @@ def pass_by_target(
     """The gradient of `key_dst`, and fp32 `[T, H, 4]` for the pass by source."""
     schedule = schedule_of(csr)
     grad_key = torch.empty_like(inputs.key_dst)
-    softmax = stats.new_empty((csr.num_rows, inputs.x_src.size(1), 4))
+    softmax = stats.new_empty(csr.num_rows, inputs.x_src.size(1), 4)
     pieces = schedule.scratch(6, *grad_key.shape[1:])
     tile = attention_tile("attention_by_target", csr, inputs)
     args = score_arguments(csr, gathered, grad_weights is not None)

@@ -109,10 +109,10 @@ def epilogue(
     reuse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     rows, width = y.shape
-    out = y.new_empty(y.shape, dtype=out_dtype) if reuse is None else reuse
+    out = y.new_empty(*y.shape, dtype=out_dtype) if reuse is None else reuse
     bits = None
     if relu or dropout is not None:
-        bits = y.new_empty((rows, ceil_div(width, 8)), dtype=torch.uint8)
+        bits = y.new_empty(rows, ceil_div(width, 8), dtype=torch.uint8)
     x, h, logits, a, b = mix or (None, None, None, 1.0, 0.0)
     args = (out, bits, rows, bias, *dropout_arguments(dropout), x, h, logits, float(a), float(b))
     gate_a_node = logits is not None and logits.dim() == 1
@@ -123,7 +123,7 @@ def epilogue(
 def epilogue_backward(
     grad_out: Tensor, bits: Tensor, scale: float, out_dtype: torch.dtype
 ) -> Tensor:
-    grad_y = grad_out.new_empty(grad_out.shape, dtype=out_dtype)
+    grad_y = grad_out.new_empty(*grad_out.shape, dtype=out_dtype)
     args = (grad_out, bits, grad_y, grad_out.size(0), float(scale))
     launch(_epilogue_backward_kernel, *_programs(grad_out), *args)
     return grad_y

@@ -89,7 +89,7 @@ def gate_backward(
         programs, to_gate = num_tiles, torch.empty_like(mix.logits)
     else:
         programs = summing_programs(num_tiles, tile, 2 * width)
-        to_gate = gate.new_empty((programs, 2 * width))
+        to_gate = gate.new_empty(programs, 2 * width)
     args = (grad_skip, grad_h, mix.x, mix.h, mix.logits, gate, to_h, to_x, to_gate, rows, num_tiles)
     launch(_gate_backward_kernel, programs, tile, *args)
     return to_h, to_x, to_gate if gate is None else to_gate.sum(0)

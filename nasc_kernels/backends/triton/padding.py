@@ -48,6 +48,6 @@ def padded(x: Tensor, tile: Tile) -> Tensor:
     """`x` with `tile.stored` channels on its last axis."""
     if tile.stored == tile.channels:
         return x
-    out = x.new_empty((*x.shape[:-1], tile.stored))
+    out = x.new_empty(*x.shape[:-1], tile.stored)
     launch_runs(_pad_kernel, out.numel(), x, out, out.numel(), tile.channels, tile.stored)
     return out

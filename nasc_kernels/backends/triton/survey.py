@@ -69,7 +69,7 @@ def _survey_kernel(
 
 def survey(edge_index: Tensor, sizes: tuple[int, int] | None) -> Survey:
     num_edges, limit = edge_index.size(1), tiles.hub_limit(edge_index.size(1))
-    edges = edge_index.new_empty(edge_index.shape, dtype=torch.int32)
+    edges = edge_index.new_empty(*edge_index.shape, dtype=torch.int32)
     if num_edges == 0:
         return Survey(edges, (0, 0), (-1, -1), 0, (True, True), (0, 0))
     affordable = min(4 * num_edges, max(num_edges // 4, _FREE_SLOTS))

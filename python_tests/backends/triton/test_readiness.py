@@ -71,7 +71,8 @@ def calls():
     stock.load_state_dict(layer.state_dict())
     stock.register_propagate_forward_pre_hook(lambda *_: None)
     yield layer, stock, (x, x, index)
-    yield nk.fuse(pyg.SimpleConv("max")), pyg.SimpleConv("max"), (x, index)
+    stock = pyg.SimpleConv("max")  # A tensor of so few edges would stay on PyG's path anyway.
+    yield nk.fuse(pyg.SimpleConv("max")), lambda x, _: stock(x, index), (x, nk.Graph(index, 12))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
