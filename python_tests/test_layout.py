@@ -15,7 +15,18 @@ from python_tests.support import BACKENDS
 
 ROOT = Path(nasc_kernels.__file__).parent
 TOP_DOWN = [
-    *("bench", "train", "__main__", "__init__", "fusion", "models", "nn", "messages"),
+    *(
+        "bench",
+        "train",
+        "__main__",
+        "__init__",
+        "fusion",
+        "models",
+        "nn",
+        "messages",
+        "capture",
+        "edges",
+    ),
     *("routing", "ops", "graph", "runtime", "backends"),
 ]
 SOURCES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
+from nasc_kernels.fusion import suggestions
 from nasc_kernels.fusion.agreement import ALLOWED_FACTOR, Distances, agreement
 from nasc_kernels.fusion.replica import reachable
-from nasc_kernels.fusion.run import Results, Run, forked_generators
+from nasc_kernels.fusion.run import Call, Results, Run, forked_generators
+from nasc_kernels.fusion.swap import Choices, chosen_modules, is_fused
 from nasc_kernels.nn import WithNASC
 from nasc_kernels.runtime.measure import peak_memory
-from nasc_kernels.runtime.records import record_calls
+from nasc_kernels.runtime.records import Explanation, Way, record_calls
 
 _MIN_REPEATS, _MAX_REPEATS, _BUDGET_SECONDS = 3, 20, 2.0
 _VERDICTS = {
@@ -45,6 +47,8 @@ class Comparison:
         from_fp64: How far stock and fused are from stock in fp64, if they differ and that runs.
         is_rounding: Whether any difference is mere rounding, or None if that cannot be told.
         notes: Whatever could not be measured in the usual way, with the reason.
+        programs: For each module with an edge program, its name and what that program got.
+        suggestions: The options of `fuse` that would help.
     """
 
     output_difference: float
@@ -59,6 +63,8 @@ class Comparison:
     from_fp64: Distances | None = None
     is_rounding: bool | None = None
     notes: list[str] = field(default_factory=list)
+    programs: dict[str, Explanation] = field(default_factory=dict)
+    suggestions: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         rows = (
@@ -81,26 +87,41 @@ class Comparison:
             lines.append(_VERDICTS[self.is_rounding])
         lines += [*(f"note: {note}" for note in self.notes), f"calls on a kernel: {self.fused}"]
         for name in self.layers | self.fallbacks:
+            program = self.programs.get(name)
+            got = (
+                f" ({program})"
+                if program and (program.rewrites or Way.BLOCKS in program.ways)
+                else ""
+            )
             if name in self.fallbacks:
-                state = "partly fused" if self.layers.get(name) else "not fused"
-                lines.append(f"{state}: {name}: {self.fallbacks[name]}")
+                state = "partly fused" if self.layers.get(name) or got else "not fused"
+                lines.append(f"{state}: {name}{got}: {self.fallbacks[name]}")
             else:
-                lines.append(f"fused: {name}")
-        return "\n".join(lines)
+                lines.append(f"fused: {name}{got}")
+        return "\n".join([*lines, *(f"suggestion: {each}" for each in self.suggestions)])
 
 
-def compare(model: torch.nn.Module, *inputs: Any, **keywords: Any) -> Comparison:
+def compare(
+    model: torch.nn.Module,
+    *inputs: Any,
+    include: Choices = (),
+    recompute: bool = False,
+    **keywords: Any,
+) -> Comparison:
     """Run `model(*inputs, **keywords)` stock and fused, and report agreement, time and memory.
 
     It works on copies, so the model, the inputs and the random generators stay as they were.
     Time, memory and routes are those of a training step in the model's own mode. Agreement is
     measured in evaluation mode, because the two draw different dropout masks. A model that gives
     some of its gradients only in training mode is compared in that, with the layers' dropout off.
-    NASC's and FDGATII's layers take PyG's message passing in the stock run.
+    NASC's and FDGATII's layers take PyG's message passing in the stock run. `include` and
+    `recompute` are passed to `fuse`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    call = inputs, keywords
+    chosen = set(chosen_modules(model, "include", include))
+    names = [name for name, each in model.named_modules() if each in chosen or is_fused(each)]
+    call = Call(inputs, keywords, tuple(names), recompute)
     tensors = [each for each in reachable((model, call)) if isinstance(each, Tensor)]
     gpus = list(dict.fromkeys(t.device for t in tensors if t.is_cuda))
     device = gpus[0] if gpus else torch.device("cpu")
@@ -116,7 +137,9 @@ def compare(model: torch.nn.Module, *inputs: Any, **keywords: Any) -> Comparison
         steps = [partial(run.prepared, backward) for run in (stock, fused)]
         seconds = _median_seconds(steps, device)
         memory = [peak_memory(prepare(), device) for prepare in steps]
-        calls, fallbacks, layers = _routes(fused)
+        calls, fallbacks, layers, programs = _routes(fused)
+        advice = suggestions.for_memory(list(programs.values()))
+        advice += suggestions.for_plain_modules(stock.model, stock.prepared(False), set(names))
         del stock, fused, steps
         found = agreement(model, call, gpus, memory[0])
     return Comparison(
@@ -127,33 +150,38 @@ def compare(model: torch.nn.Module, *inputs: Any, **keywords: Any) -> Comparison
         fused=calls,
         fallbacks=fallbacks,
         layers=layers,
+        programs=programs,
+        suggestions=advice,
         **vars(found),
     )
 
 
-def _routes(run: Run) -> tuple[int, dict[str, str], dict[str, int]]:
+def _routes(run: Run) -> tuple[int, dict[str, str], dict[str, int], dict[str, Explanation]]:
     """Run forward as in training, and note what each message-passing layer ran on."""
     fallbacks: dict[str, str] = {}
     layers: dict[str, int] = {}
-    starts: list[tuple[int, int]] = []
+    programs: dict[str, Explanation] = {}
+    starts: list[tuple[int, int, int]] = []
 
     @torch.compiler.disable
     def before(*_: Any) -> None:
-        starts.append((record.fused, len(record.fallbacks)))
+        starts.append((record.fused, len(record.fallbacks), len(record.programs)))
 
     @torch.compiler.disable
     def after(name: str, layer: torch.nn.Module, *_: Any) -> None:
-        fused, fallen = starts.pop()
+        fused, fallen, explained = starts.pop()
+        if len(record.programs) > explained:
+            programs[name] = record.programs[-1]
         layers[name] = layers.get(name, 0) + record.fused - fused
         if len(record.fallbacks) > fallen:
             fallbacks[name] = record.fallbacks[fallen]
-        elif record.fused == fused:
+        elif record.fused == fused and name not in programs:
             fallbacks[name] = f"{type(layer).__name__} passes no messages through propagate"
 
     # A hook on a layer inside `WithNASC` would change the route, so the outer one speaks for it.
     inner = {each.conv for each in run.model.modules() if isinstance(each, WithNASC)}
     for name, layer in run.model.named_modules():
-        if isinstance(layer, MessagePassing | WithNASC) and layer not in inner:
+        if (isinstance(layer, MessagePassing) or is_fused(layer)) and layer not in inner:
             layer.register_forward_pre_hook(before)
             layer.register_forward_hook(partial(after, name or "model"))
     forward = run.prepared(backward=False)
@@ -161,7 +189,7 @@ def _routes(run: Run) -> tuple[int, dict[str, str], dict[str, int]]:
         forward()
     if record.fallbacks and not fallbacks:  # The model calls its layers past their hooks.
         fallbacks["model"] = record.fallbacks[0]
-    return record.fused, fallbacks, layers
+    return record.fused, fallbacks, layers, programs
 
 
 def _median_seconds(

@@ -14,13 +14,23 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch_geometric.nn import MessagePassing
 
+from nasc_kernels.capture.session import RECOMPUTE, wants_recompute
 from nasc_kernels.fusion.replica import reachable, replica
 from nasc_kernels.fusion.swap import fuse, is_fused, unfuse
 from nasc_kernels.graph import Graph
 from nasc_kernels.runtime.compat import version_of
 
 Kind = Literal["fused", "stock", "fp64"]
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Call(NamedTuple):
+    """The model's arguments, and `fuse`'s. Modules are included by their names."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    include: tuple[str, ...] = ()
+    recompute: bool = False
+
 
 _NUMBERS = (int, float, np.number, np.ndarray)
 
@@ -50,7 +60,11 @@ class Run:
         self.is_closed: bool | None = None  # Whether backward reaches nothing but the copies.
         self.model = replica(model, self._own_tensor, self._own_graph)
         if kind == "fused":
-            fuse(self.model)
+            # A model that comes fused keeps its own choice, unless this asks for more.
+            own = [each for each in self.model.modules() if wants_recompute(each)]
+            fuse(self.model, include=call.include, recompute=call.recompute)
+            for module in own:
+                vars(module)[RECOMPUTE] = True
             return
         graphs = [each for each in reachable((model, call)) if isinstance(each, Graph)]
         # A tensor has no room for two sizes, so our layers must pass those on to PyG.
@@ -70,7 +84,7 @@ class Run:
                 if (detached := _detached(value)) is not value:
                     setattr(module, name, detached)
         leaves: list[Tensor] = []
-        args, kwargs = replica(self.call, lambda t: self._input(t, leaves), self._own_graph)
+        args, kwargs = replica(self.call[:2], lambda t: self._input(t, leaves), self._own_graph)
 
         def step() -> Results:
             returned = self.model(*args, **kwargs)

@@ -13,13 +13,14 @@ from torch.nn.utils import parametrize
 from torch_geometric.nn import MessagePassing
 
 from nasc_kernels import nn
-from nasc_kernels.messages.plans import plan_for
-from nasc_kernels.messages.subclass import fused_class, stock_class
-from nasc_kernels.routing.decision import is_pygs
+from nasc_kernels.capture.forward import stock_class
+from nasc_kernels.capture.session import RECOMPUTE
+from nasc_kernels.capture.subclass import fused_class
 from nasc_kernels.runtime.compat import DRIVER_NAMES, retype
 
 Model = TypeVar("Model", bound=Module)
 Choice = Module | type[Module] | str
+Choices = Choice | Iterable[Choice]
 
 # A twin's base is PyG's class, whatever PyG's names have since been patched to.
 FUSED_TWIN: dict[type, type] = {
@@ -30,52 +31,72 @@ STOCK_TWIN = {fused: stock for stock, fused in FUSED_TWIN.items()}
 OWN_LAYERS = (*STOCK_TWIN, nn.NASCConv, nn.FDGATIIConv, nn.WithNASC)
 
 
-def fuse(model: Model, exclude: Choice | Iterable[Choice] = ()) -> Model:
-    """Put every message-passing layer of the model on the kernels, as far as its messages allow.
+def fuse(
+    model: Model, exclude: Choices = (), *, include: Choices = (), recompute: bool = False
+) -> Model:
+    """Make the model's work on its edges faster and smaller, with the same results.
 
-    The layers stay the same objects with the same parameters, so optimizers, tied weights and
-    hooks carry on. It warns about a parametrized layer, which stays as it is, and about a model in
-    which nothing can run on a kernel.
+    The modules stay the same objects with the same parameters, so optimizers, tied weights and
+    hooks carry on. It warns about a parametrized one, which stays as it is, and about a model in
+    which there is nothing to fuse.
 
     Args:
-        model: Any module, or a single layer.
-        exclude: Modules, their classes, or their names as in `named_modules`. They and the layers
+        model: Any module, or a single layer. Each `MessagePassing` layer in it is fused.
+        exclude: Modules, their classes, or their names as in `named_modules`. They and the modules
             inside them are left alone.
+        include: The same selectors, for other modules that gather and scatter by themselves.
+        recompute: Keep nothing of size edges × channels for backward, which then computes it again.
+            That may be slower than the stock model.
     """
-    layers, excluded = _layers(model), _excluded(model, exclude)
-    for name, layer in layers:
-        if layer in excluded or is_fused(layer):
+    _check_model(model)
+    if not isinstance(recompute, bool):
+        raise TypeError(f"recompute must be True or False, got {recompute!r}")
+    excluded = {
+        inner for each in chosen_modules(model, "exclude", exclude) for inner in each.modules()
+    }
+    included = set(chosen_modules(model, "include", include))
+    if (unfit := next(filter(_has_no_forward, included), None)) is not None:
+        raise ValueError(
+            f"include holds a {type(unfit).__name__}, which has no forward in Python to fuse"
+        )
+    wanted = [
+        (name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, MessagePassing) or module in included or is_fused(module)
+    ]
+    for name, module in wanted:
+        if module in excluded:
             continue
-        if parametrize.is_parametrized(layer):
-            _warn_parametrized(name, layer)
-        else:
-            _change_class(layer, _class_for(layer))
-            if _is_wrapped(layer, "propagate"):
-                warnings.warn(
-                    f"the layer {name or type(layer).__name__!r} stays on PyG's path, because its "
-                    "propagate is replaced on the instance; fuse it before replacing that",
-                    stacklevel=2,
-                )
-    if not any(is_fused(layer) and _may_gain(layer) for _, layer in layers):
+        if parametrize.is_parametrized(module) and not is_fused(module):
+            _warn_parametrized(name, module)
+            continue
+        if not is_fused(module):
+            _change_class(module, _class_for(module))
+            _warn_if_replaced(name, module)
+        vars(module).pop(RECOMPUTE, None)
+        vars(module).update({RECOMPUTE: True} if recompute else {})
+    if not any(is_fused(module) for _, module in wanted):
         cause = (
-            "its message-passing layers are excluded, parametrized, or gather in their own way"
-            if layers
-            else "it has no MessagePassing layer"
+            "its message-passing layers are excluded or parametrized"
+            if wanted
+            else "it has no MessagePassing layer; name modules that gather and scatter in include"
         )
         warnings.warn(f"fuse can speed up nothing in {type(model).__name__}: {cause}", stacklevel=2)
     return model
 
 
 def unfuse(model: Model) -> Model:
-    """Give each layer its original class back, as for a pickle that loads without us."""
-    for name, layer in _layers(model):
-        cls = parametrize.type_before_parametrizations(layer)
+    """Give each module its original class back, as for a pickle that loads without us."""
+    _check_model(model)
+    for name, module in model.named_modules():
+        vars(module).pop(RECOMPUTE, None)
+        cls = parametrize.type_before_parametrizations(module)
         if (stock := STOCK_TWIN.get(cls) or stock_class(cls)) is None:
             continue
-        if cls is type(layer):
-            _change_class(layer, stock)
+        if parametrize.is_parametrized(module):
+            _warn_parametrized(name, module)
         else:
-            _warn_parametrized(name, layer)
+            _change_class(module, stock)
     return model
 
 
@@ -83,7 +104,7 @@ def is_fused(layer: Module) -> bool:
     return isinstance(layer, OWN_LAYERS) or any(map(stock_class, type(layer).__mro__))
 
 
-def _class_for(layer: MessagePassing) -> type:
+def _class_for(layer: Module) -> type:
     """A wrapper may hold on to PyG's `forward`, from which only `propagate` leads to a kernel."""
     cls: type = type(layer)
     twin = None if _is_wrapped(layer, "forward") else FUSED_TWIN.get(cls)
@@ -97,7 +118,7 @@ def _is_wrapped(layer: Module, name: str) -> bool:
     return name in vars(layer) and getattr(vars(layer)[name], "__func__", cls) not in versions
 
 
-def _change_class(layer: MessagePassing, cls: Any) -> None:
+def _change_class(layer: Module, cls: Any) -> None:
     """Hooks such as accelerate's store the bound `forward` on the layer. That follows the class."""
     before = MethodType(type(layer).forward, layer)
     retype(layer, cls)
@@ -106,37 +127,44 @@ def _change_class(layer: MessagePassing, cls: Any) -> None:
         stored[key] = MethodType(cls.forward, layer)
 
 
-def _layers(model: Module) -> list[tuple[str, MessagePassing]]:
+def _check_model(model: Module) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    return [each for each in model.named_modules() if isinstance(each[1], MessagePassing)]
 
 
-def _excluded(model: Module, exclude: Choice | Iterable[Choice]) -> set[Module]:
-    is_many = isinstance(exclude, Iterable) and not isinstance(exclude, Module | str)
+def chosen_modules(model: Module, option: str, choices: Choices) -> list[Module]:
+    is_many = isinstance(choices, Iterable) and not isinstance(choices, Module | str)
     modules, chosen = dict(model.named_modules(remove_duplicate=False)), []
-    for choice in exclude if is_many else [exclude]:  # type: ignore[union-attr]
+    for choice in choices if is_many else [choices]:  # type: ignore[union-attr]
         if isinstance(choice, type) and issubclass(choice, Module):
             chosen += [module for module in modules.values() if isinstance(module, choice)]
         elif isinstance(choice, str):
             if choice not in modules:
-                raise ValueError(f"exclude names {choice!r}, but the model has no such module")
+                raise ValueError(f"{option} names {choice!r}, but the model has no such module")
             chosen.append(modules[choice])
         elif isinstance(choice, Module):
             if not any(module is choice for module in modules.values()):
-                raise ValueError(f"exclude holds a {type(choice).__name__} from outside the model")
+                raise ValueError(f"{option} holds a {type(choice).__name__} from outside the model")
             chosen.append(choice)
         else:
-            raise TypeError(f"exclude takes modules, their classes and their names, got {choice!r}")
-    return {inner for module in chosen for inner in module.modules()}
+            raise TypeError(
+                f"{option} takes modules, their classes and their names, got {choice!r}"
+            )
+    return chosen
 
 
-def _may_gain(layer: MessagePassing) -> bool:
-    if (base := stock_class(type(layer))) is None:
-        return True
-    plan = plan_for(base)
-    is_driven = plan.reason is None and is_pygs(base.propagate, "propagate")  # type: ignore[attr-defined]
-    return is_driven and any(plan.sources.values())
+def _has_no_forward(module: Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) or type(module).forward is Module.forward
+
+
+def _warn_if_replaced(name: str, module: Module) -> None:
+    entry = "propagate" if isinstance(module, MessagePassing) else "forward"
+    if _is_wrapped(module, entry):
+        warnings.warn(
+            f"the layer {name or type(module).__name__!r} may stay on PyG's path, because its "
+            f"{entry} is replaced on the instance; fuse it before replacing that",
+            stacklevel=3,
+        )
 
 
 def _warn_parametrized(name: str, layer: Module) -> None:

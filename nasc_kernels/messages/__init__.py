@@ -1,1 +1,1 @@
-"""Runs any layer's `message` on stand-ins for its gathered rows, and reduces them on a kernel."""
+"""Only the name by which pickles of fused layers open."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch_geometric.nn as pyg
 
-from nasc_kernels.messages.subclass import fused_class
+from nasc_kernels.capture.subclass import fused_class
 from nasc_kernels.nn import GATConv, GATv2Conv, WithNASC
 from nasc_kernels.runtime.checks import check_positive
 from nasc_kernels.runtime.compat import retype

@@ -11,7 +11,7 @@ from torch_geometric.nn.conv.graph_conv import GraphConv
 from torch_geometric.nn.conv.sage_conv import SAGEConv
 from torch_geometric.nn.conv.sg_conv import SGConv
 
-from nasc_kernels.messages.subclass import stock_class
+from nasc_kernels.capture.forward import stock_class
 from nasc_kernels.nn import gcn_conv, sage_conv
 from nasc_kernels.nn.linear import is_plain_linear
 from nasc_kernels.nn.twin import takes_mean

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.nn import Linear, MessagePassing
+from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MeanAggregation
 
+from nasc_kernels.capture.forward import run_forward
 from nasc_kernels.graph import Graph
 from nasc_kernels.graph.lending import as_tensors
 from nasc_kernels.graph.pattern import Edges, Sizes, count_targets, for_pyg, is_adjacency, own_size
-from nasc_kernels.messages.passing import pass_messages
-from nasc_kernels.messages.plans import plan_for
-from nasc_kernels.nn.linear import project
 from nasc_kernels.routing.decision import Decision, Route, acts_as
 from nasc_kernels.routing.reasons import Reason, Why, record
-from nasc_kernels.routing.twins import DRIVERS, NodeFeatures, is_replaced
+from nasc_kernels.routing.twins import NodeFeatures
+from nasc_kernels.runtime.nested import tensors_in
 
 
 def through_pyg(
@@ -30,14 +28,17 @@ def through_pyg(
     assert decision.reason is not None
     match decision.route:
         case Route.EDGE_PROGRAM:
-            return _as_edge_program(forward, conv, args)
+            return run_forward(conv, forward, args, {}, width=_message_width(conv, args))
         case _:
             record(conv, decision.reason)
             return forward(conv, *args)
 
 
-def _as_edge_program(forward: Callable[..., Any], conv: MessagePassing, args: Any) -> Any:
-    return forward(_Through(conv), *args)
+def _message_width(conv: MessagePassing, args: Any) -> int:
+    """The fewest values that the layer may gather as features, rather than as scores."""
+    width, out = tensors_in(args)[0].size(-1), getattr(conv, "out_channels", None)
+    heads = getattr(conv, "heads", None)
+    return int(width if out is None else min(width, out) if heads is None else heads * out)
 
 
 def reversed_bipartite(
@@ -103,22 +104,3 @@ def takes_mean(conv: MessagePassing) -> bool:
 
 def is_flipped(conv: MessagePassing) -> bool:
     return bool(conv.flow == "target_to_source")
-
-
-class _Through:
-    """Stands in as `self` for a twin's stock `forward`, which then runs as in any layer."""
-
-    def __init__(self, conv: MessagePassing) -> None:
-        vars(self)["conv"] = conv
-
-    def __getattr__(self, name: str) -> Any:
-        conv = vars(self)["conv"]
-        if name not in DRIVERS or is_replaced(conv, name):
-            value = getattr(conv, name)
-            return partial(project, value) if isinstance(value, Linear) else value
-        cls: type = type(conv)
-        plan, stock = plan_for(cls), getattr(cls, name)
-        return lambda *args, **kwargs: pass_messages(conv, plan, name, stock, args, kwargs)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(vars(self)["conv"], name, value)

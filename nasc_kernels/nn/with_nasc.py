@@ -10,9 +10,9 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch_geometric.nn import MessagePassing
 
+from nasc_kernels.capture.forward import stock_class
 from nasc_kernels.graph.lending import as_tensors
 from nasc_kernels.graph.pattern import Edges, is_adjacency, without_size
-from nasc_kernels.messages.subclass import stock_class
 from nasc_kernels.nn.blocks import LAZY, Widths, pair_of, target_features, widths_of
 from nasc_kernels.nn.neighbours import Neighbours, aggregate_in_pyg, checked_sides, matrix_of
 from nasc_kernels.nn.norms import Batch, BatchSize

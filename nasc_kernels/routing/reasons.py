@@ -58,6 +58,29 @@ class Why(Enum):
     ADJACENCY_WITH_EDGE_VALUES = "adj_t with edge_attr or returned attention"
     RETURNS_ANYWAY = "return_attention_weights=False, for which PyG 2.7 returns them"
 
+    # The call of `propagate`.
+    ADJACENCY = "the edges are an adj_t"
+    EDGES = "edge_index is no plain [2, edges] tensor of integers"
+    BAD_INDEX = "an index is out of range"
+    FEW_EDGES = "there are fewer than two edges"
+    REVERSED_PAIR = "flow='target_to_source' on a pair of features"
+    POSITIONAL = "arguments are given by position"
+    VARIABLE_ARGUMENTS = "{} takes variable arguments"
+    UNFIT_ARGUMENT = "{} is missing, or does not fit the nodes"
+    NOTHING_GATHERED = "no floating-point features are gathered for the edges"
+    COMPILING = "under torch.compile, only sums and extremes of weighted rows are fused"
+
+    # An edge program.
+    GLOBAL_HOOKS = "there are global module hooks"
+    FEW_COLUMNS = "the features on the edges are too few or too narrow to gain"
+    NO_RULE = "{} is not known to treat each edge alone"
+    NO_KERNEL = "no kernel takes {}; recompute=True would save memory"
+    OVER_ALL_EDGES = "{} needs all the edges at once; recompute=True would save memory"
+    IN_PLACE = "{} changes an edge value that is shared, or has been computed"
+    SEEN = "{} must see the real edge values"
+    KEPT = "the module keeps or returns an edge value"
+    COMPARED = "the aggregation compares messages, which a kernel would round otherwise"
+
     def __call__(self, *details: object) -> Reason:
         return Reason(self, details)
 

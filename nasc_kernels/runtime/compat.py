@@ -56,6 +56,8 @@ REQUIRED = (
     "torch._C._is_fwd_grad_enabled",
     "torch._C._len_torch_dispatch_stack",
     "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
+    "torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack",
+    "torch.autograd._unsafe_preserve_version_counter",
     "torch.autograd.forward_ad._current_level",
     "torch.compiler._is_exporting_flag",
     "torch.Tensor._backward_hooks",
@@ -200,6 +202,11 @@ def version_of(tensor: Tensor) -> int | None:
     return None if MISSING or tensor.is_inference() else tensor._version
 
 
+def same_version(tensor: Tensor) -> AbstractContextManager[None]:
+    """On leaving, the count of changes is as it was."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
+
+
 def is_view_of_parameter(tensor: Tensor) -> bool:
     return isinstance(getattr(tensor, "_base", None), torch.nn.Parameter)
 
@@ -207,7 +214,10 @@ def is_view_of_parameter(tensor: Tensor) -> bool:
 def tensor_without_memory(
     cls: type[Subclass], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Subclass:
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    """Its `__torch_dispatch__` is also asked for its layout."""
+    return Tensor._make_wrapper_subclass(
+        cls, shape, dtype=dtype, device=device, dispatch_layout=True
+    )
 
 
 def without_subclass_handlers() -> AbstractContextManager[None]:
@@ -247,6 +257,15 @@ def _leave_modes() -> Iterator[None]:
     transforms_off = nullcontext() if MISSING else torch._C._DisableFuncTorch()
     with transforms_off, torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+def in_function_forward() -> bool:
+    """Whether this is the forward of an autograd Function."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def current_saver() -> object:
@@ -390,10 +409,10 @@ def generate_code_as(layer: MessagePassing, cls: type, *args: Any, **kwargs: Any
         layer.__class__ = own
 
 
-def retype(layer: MessagePassing, cls: type) -> None:
+def retype(layer: Module, cls: type) -> None:
     """Change a layer's class in place."""
     old, layer.__class__ = type(layer), cls
-    if MISSING:
+    if MISSING or not isinstance(layer, MessagePassing):
         return
     layer.inspector._cls = cls
     # Explainers leave a `propagate` on the instance. Seeing it, PyG would lose the class's own.

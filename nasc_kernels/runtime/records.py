@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,17 +15,45 @@ from torch import Tensor
 from nasc_kernels.runtime.compat import in_export
 
 
+class Way(Enum):
+    """How an edge program made a sum or a tensor."""
+
+    KERNEL = "on a kernel"
+    BLOCKS = "in blocks"
+    WHOLE = "on all edges at once"
+
+
+class Explanation(NamedTuple):
+    """What the edge program of one module's call got.
+
+    Attributes:
+        rewrites: The names of the rewrites that were made.
+        reason: What kept some of it off the kernels and blocks, if that matters.
+    """
+
+    module: str
+    ways: tuple[Way, ...]
+    rewrites: tuple[str, ...]
+    reason: object | None
+
+    def __str__(self) -> str:
+        words = " and ".join(way.value for way in self.ways)
+        return words + (f", after {', '.join(self.rewrites)}" if self.rewrites else "")
+
+
 @dataclass(eq=False)
 class CallRecord:
     """The value of `record_calls()`.
 
     Attributes:
-        fused: The number of layer and op calls that ran on a C++ or Triton kernel.
+        fused: The number of layer and op calls that ran on a C++ or Triton kernel, or in blocks.
         fallbacks: The reason for each call that did not.
+        programs: What each edge program got.
     """
 
     fused: int = 0
     fallbacks: list[str] = field(default_factory=list)
+    programs: list[Explanation] = field(default_factory=list)
 
 
 class _Open(threading.local):
@@ -53,6 +83,11 @@ def is_recording() -> bool:
 def record_fused() -> None:
     for record in _open.records:
         record.fused += 1
+
+
+def record_program(explanation: Explanation) -> None:
+    for record in _open.records:
+        record.programs.append(explanation)
 
 
 def record_fallback(reason: str) -> None:

@@ -42,7 +42,7 @@ def test_report_of_a_mixed_model_which_is_left_as_it_was():
         report.fused_bytes < report.stock_bytes
         and min(report.stock_seconds, report.fused_seconds) > 0
     )
-    assert "not fused: pooling: SAGEConv: no rule for" in str(report)
+    assert "not fused: pooling: SAGEConv: " in str(report)
 
     assert type(model.attention) is pyg.GATv2Conv and model.training
     assert torch.nn.parameter.is_lazy(model.attention.lin_l.weight)

@@ -11,7 +11,7 @@ import torch
 import torch_geometric.nn as pyg
 
 import nasc_kernels as nk
-from nasc_kernels.messages.subclass import fused_class
+from nasc_kernels.capture.subclass import fused_class
 from python_tests.support import assert_accurate, results, running, small_graph
 
 HEARD = []

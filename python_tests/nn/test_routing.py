@@ -44,12 +44,15 @@ def test_other_aggregations(name, any_size):
     layer, args = Square(name, aggr="var"), inputs()
     with nk.record_calls() as record:
         found = layer_results(layer, args)
-    assert record.fused == 2 and len(record.fallbacks) == name.startswith("GAT")  # Its scores.
+    if name == "SAGEConv":  # Only its messages are plain copies, which every route rounds alike.
+        assert (record.fused, record.fallbacks) == (2, [])
+    else:
+        assert ("takes sum" if name == "GATv2Conv" else "compares messages") in record.fallbacks[0]
     assert_accurate(found, layer_results(layer.stock(), args))
     layer = Square(name, aggr="mul")
     with nk.record_calls() as record:
         torch.testing.assert_close(layer(*args), layer.stock()(*args))
-    assert record.fused == 0 and record.fallbacks[-1] == f"{name}: no rule for scatter_reduce_"
+    assert record.fused == 0 and record.fallbacks[-1].startswith(f"{name}: scatter_reduce_ is not")
 
 
 @pytest.mark.parametrize("name", ["GCNConv", "GCN2Conv", "NASCConv"])

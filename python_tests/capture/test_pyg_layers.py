@@ -10,8 +10,8 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 import nasc_kernels as nk
 from nasc_kernels import backends
-from nasc_kernels.messages.operations import mapped, tensors_in
 from nasc_kernels.runtime.measure import peak_memory
+from nasc_kernels.runtime.nested import mapped, tensors_in
 from python_tests import zoo
 from python_tests.support import (
     assert_accurate,
@@ -25,20 +25,15 @@ from python_tests.support import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse can speed up nothing")
 
-WIDTH = 8
+WIDTH = 24
+_PRODUCT, _MATRICES = "no kernel takes a linear map", "no kernel takes a matrix for each edge"
 UNFUSED = {
-    "CGConv": "no rule for softplus",
-    "DNAConv": "no rule for",
-    "EdgeConv": "a linear map of both ends' sum or difference",
-    "FeaStConv": "a linear map of both ends' sum or difference",
-    "FastRGCNConv": "no rule for bmm",
-    "FiLMConv": "no rule for add",
-    "GENConv": "no rule for exp",
-    "MeshCNNConv": "no rule for __getitem__",
-    "NNConv": "no rule for matmul",
-    "PNAConv": "no rule for cat",
-    "PointTransformerConv": "no rule for",
-    "RGATConv": "no rule for bmm",
+    **dict.fromkeys(["EdgeConv", "FeaStConv", "PointTransformerConv"], _PRODUCT),
+    **dict.fromkeys(["FastRGCNConv", "NNConv", "RGATConv"], _MATRICES),
+    **dict.fromkeys(["HEATConv", "MeshCNNConv"], "this call of __getitem__ is not known"),
+    "FiLMConv": "no kernel takes mul in this place",
+    "GENConv": "no kernel takes exp",
+    "PNAConv": "the aggregation compares messages",
 }
 FUSED = [name for name in zoo.names() if name not in (*UNFUSED, "WLConv")]
 
@@ -119,7 +114,9 @@ def test_other_formats_of_edges(name):
         )
 
 
-@pytest.mark.parametrize("name", sorted(set(FUSED) - {"GMMConv", "GPSConv", "PDNConv"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(FUSED) - {"CGConv", "DNAConv", "GMMConv", "GPSConv", "PDNConv"})
+)
 def test_no_tensor_has_edges_times_channels(name):
     fused, _, inputs = built(name, 40, 20_000, 128)
     assert peak_memory(lambda: run(fused, inputs, torch.float32), "cpu") < 20_000 * 128 * 4
@@ -150,7 +147,7 @@ def test_a_batch_of_signals(name):
     inputs = torch.randn(3, 12, WIDTH), index
     with nk.record_calls() as record:
         found = run(fused, inputs, torch.float64)
-    assert bool(record.fused) != bool(record.fallbacks) == (name == "EdgeConv")
+    assert record.fused and bool(record.fallbacks) == (name == "EdgeConv")
     assert_accurate(found, run(stock, inputs, torch.float64), bound=1e-9)
 
 
@@ -233,3 +230,13 @@ def test_autocast_gives_pygs_dtypes(name):
         rounded = run(stock, inputs, torch.float32), stock(*inputs).dtype
     assert found[1] == rounded[1]
     assert_accurate(found[0], run(stock, inputs, torch.float64), rounded[0], bound=2**-8)
+
+
+@pytest.mark.parametrize("name", [*UNFUSED, "CGConv", "GINEConv", "GMMConv", "TransformerConv"])
+def test_recomputed(name):
+    _, stock, inputs = built(name)
+    dtype = torch.float32 if name == "MeshCNNConv" else torch.float64
+    with nk.record_calls() as record:
+        found = run(nk.fuse(copy.deepcopy(stock), recompute=True), inputs, dtype)
+    assert record.fused or name == "MeshCNNConv"
+    assert_accurate(found, run(stock, inputs, dtype), bound=1e-5 if name == "MeshCNNConv" else 1e-9)

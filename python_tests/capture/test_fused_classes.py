@@ -178,28 +178,32 @@ class OwnPropagate(pyg.MessagePassing):
 
 
 def test_a_warning_when_nothing_can_gain():
-    x, index, layer = torch.randn(12, 8), small_graph(), OwnPropagate()
-    expected = layer(x, index)
-    for model, exclude in ((torch.nn.Linear(2, 2), ()), (pyg.LGConv(), pyg.LGConv), (layer, ())):
+    for model, exclude in ((torch.nn.Linear(2, 2), ()), (pyg.LGConv(), pyg.LGConv)):
         with pytest.warns(UserWarning, match="fuse can speed up nothing"):
             nk.fuse(model, exclude)
-    with nk.record_calls() as record:
-        torch.testing.assert_close(layer(x, nk.Graph(index, 12)), expected)
-    assert record.fallbacks == ["OwnPropagate: propagate is overridden"]
+
+
+def test_an_override_of_propagate_is_captured_like_any_code():
+    x, index, layer = torch.randn(12, 24), small_graph(), OwnPropagate()
+    expected = layer(x, index)
+    with running("cpu"):
+        torch.testing.assert_close(nk.fuse(layer)(x, nk.Graph(index, 12)), expected)
 
 
 def test_compare_goes_layer_by_layer():
     names = {"gin": "GINConv", "gen": "GENConv", "pna": "PNAConv"}
     model = pyg.Sequential(
-        "x, e", {k: (zoo.make_layer(v, 8), "x, e -> x") for k, v in names.items()}
+        "x, e", {k: (zoo.make_layer(v, 24), "x, e -> x") for k, v in names.items()}
     )
-    report = nk.compare(model, torch.randn(12, 8), small_graph())
-    assert report.layers == {"gin": 1, "gen": 1, "pna": 0} and report.gradient_difference < 1e-4
-    assert repr(report).splitlines()[-3:] == [
-        "fused: gin",
-        "partly fused: gen: GENConv: no rule for exp",
-        "not fused: pna: PNAConv: no rule for cat",
-    ]
+    report = nk.compare(model, torch.randn(12, 24), small_graph())
+    assert report.layers == {"gin": 1, "gen": 2, "pna": 0} and report.gradient_difference < 1e-4
+    gin, gen, pna, advice = repr(report).splitlines()[-4:]
+    assert gin == "fused: gin" and gen.startswith("partly fused: gen")
+    assert gen.endswith(
+        "GENConv: no kernel takes exp in this place; recompute=True would save memory"
+    )
+    assert "linear_of_cat): PNAConv: the aggregation compares messages" in pna
+    assert advice.startswith("suggestion: recompute=True would save memory in GENConv, PNAConv")
 
 
 @each_kind
@@ -224,9 +228,9 @@ class OnGpu(torch.Tensor):
 
 def test_a_small_graph_on_a_gpu_is_left_to_pyg():
     edges, x = small_graph(12, 2000), torch.zeros(12, 10_000).as_subclass(OnGpu)
-    assert too_small_reason(edges, x[:, :128], 0) and not too_small_reason(edges, x, 0)
+    assert too_small_reason(edges, x[:, :128], 0, True) and not too_small_reason(edges, x, 0, True)
     with nk.use_backend("cpu"):
-        assert not too_small_reason(edges, x[:, :128], 0)
+        assert not too_small_reason(edges, x[:, :128], 0, True)
 
 
 @each_kind

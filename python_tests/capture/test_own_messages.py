@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import softmax
@@ -58,7 +59,7 @@ class Cube(torch.autograd.Function):
 def attention(s, i, j, e, w, n):
     score = (i.view(-1, 2, 3) * s.lin(j).view(-1, 2, 3)).sum(-1) + w[:, None]
     s.kept = softmax(score, n, num_nodes=12)
-    return (F.dropout(s.kept, 0.3).unsqueeze(-1) * j.view(-1, 2, 3)).flatten(1)
+    return (F.dropout(s.kept, 0.3, s.training).unsqueeze(-1) * j.view(-1, 2, 3)).flatten(1)
 
 
 def branching(s, i, j, e, w, n):
@@ -128,6 +129,60 @@ def hooked(s, i, j, e, w, n):
     return out
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 5 * grad
+
+
+class Replaced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, other):
+        return other.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+def force(s, i, j, e, w, n):
+    offset = j - i
+    return torch.autograd.grad(s.lin(offset).tanh().sum(), offset, create_graph=True)[0]
+
+
+def gradient_after_a_kernel(s, i, j, e, w, n):
+    return torch.autograd.grad((i * j).sum(1).sin().sum(), j, create_graph=True)[0] * j
+
+
+def marked_dirty_then_read(s, i, j, e, w, n):
+    total = j + i
+    before = total + e
+    Doubled.apply(total)
+    return total + before
+
+
+def stored_difference(s, i, j, e, w, n):
+    s.kept = j - i
+    return s.two(torch.cat([i, s.kept], 1)).relu() + s.kept.tanh()
+
+
+def stored_factor(s, i, j, e, w, n):
+    s.kept = j
+    return j * (i * j).sum(1, keepdim=True)
+
+
+def residual_steps(s, i, j, e, w, n):
+    h = j + i
+    for _ in range(30):  # Each step is used twice.
+        h = h + s.lin(h) / 30
+    return torch.jit.script(scripted_square)(h)
+
+
 def scripted_square(x: torch.Tensor) -> torch.Tensor:
     return x * x.sigmoid()
 
@@ -169,6 +224,7 @@ AWKWARD = {
     "alpha": lambda s, i, j, e, w, n: torch.add(j, e, alpha=2) + torch.sub(i, other=j),
     "quotient": lambda s, i, j, e, w, n: e / (j * j + 1) + j / (e * e + 1),
     "joined difference": lambda s, i, j, e, w, n: s.two(torch.cat([i, j - i], -1)).relu(),
+    "two maps": lambda s, i, j, e, w, n: s.lin(s.lin(j + i).tanh()).exp(),
     "another order": lambda s, i, j, e, w, n: (j + e + i).relu(),
     "einsum": lambda s, i, j, e, w, n: torch.einsum("ec,e->ec", j, w),
     "summed heads": lambda s, i, j, e, w, n: (j.view(-1, 2, 3) * e[:, :2, None]).sum(1).relu(),
@@ -192,6 +248,17 @@ AWKWARD = {
     "stored and computed late": stored_and_computed_late,
     "no_grad": without_grad,
     "tensor hook": hooked,
+    "func.grad": lambda s, i, j, e, w, n: torch.func.grad(lambda d: (d * i).sin().sum())(j - i),
+    "jvp": lambda s, i, j, e, w, n: torch.func.jvp(torch.sin, (j - i,), (j * e,))[1],
+    "vmap": lambda s, i, j, e, w, n: torch.func.vmap(torch.outer)(j - i, j).sum(1),
+    "gradient by a difference": force,
+    "gradient by a bypassed gather": gradient_after_a_kernel,
+    "marked dirty": lambda s, i, j, e, w, n: Doubled.apply(j + i) * j,
+    "marked dirty, then read": marked_dirty_then_read,
+    "straight through": lambda s, i, j, e, w, n: Replaced.apply((j + i).tanh(), e.round()) * j,
+    "stored difference": stored_difference,
+    "stored factor": stored_factor,
+    "residual steps": residual_steps,
 }
 
 
@@ -209,9 +276,9 @@ def run(layer, second_order=False):
     return with_gradients(outputs, leaves) + [b.double() for b in layer.buffers()]
 
 
-def assert_equals_stock(stock, second_order=False):
+def assert_equals_stock(stock, second_order=False, recompute=False):
     with nk.record_calls() as record:
-        found = run(nk.fuse(copy.deepcopy(stock)), second_order)
+        found = run(nk.fuse(copy.deepcopy(stock), recompute=recompute), second_order)
     assert_accurate(found, run(stock, second_order), bound=1e-9)
     return record
 
@@ -225,9 +292,17 @@ def test_with_a_rule(name, aggr):
 
 @pytest.mark.parametrize("aggr", ["sum", "softmax"])
 @pytest.mark.parametrize("name", AWKWARD)
-def test_without_a_rule(name, aggr):
+def test_awkward_messages(name, aggr):
     record = assert_equals_stock(Own(AWKWARD[name], aggr), second_order=name != "compiled")
-    assert len(record.fallbacks) == 1
+    assert record.programs
+
+
+@pytest.mark.parametrize("aggr", ["sum", "max"])
+@pytest.mark.parametrize("name", sorted({*ON_A_KERNEL, *AWKWARD} - {"dropout", "compiled"}))
+def test_recomputed(name, aggr):
+    stock = Own((ON_A_KERNEL | AWKWARD)[name], aggr).train(name != "attention")
+    record = assert_equals_stock(stock, second_order=True, recompute=True)
+    assert record.fused or name in AWKWARD
 
 
 STEPS = [
@@ -255,22 +330,47 @@ def test_rules_compose():
                 i, j = ((i, made), (made, j), (j, made))[order]
             return j
 
-        record = assert_equals_stock(Own(body, draw(st.sampled_from(["sum", "mean", "var"]))))
-        assert record.fused or record.fallbacks
+        stock = Own(body, draw(st.sampled_from(["sum", "mean", "max", "var"])))
+        recompute = draw(st.booleans())
+        record = assert_equals_stock(stock.train(not recompute), recompute=recompute)
+        fused.append(record.fused > 0)
 
-    explore("cpu", check, 400)
+    fused = []
+    explore("cpu", check, 300)
+    assert sum(fused) > 0.6 * len(fused)
 
 
-def test_the_reason_names_the_operation():
-    for name, word in (("dropout", "dropout"), ("batch norm", "batch_norm"), ("einsum", "einsum")):
-        assert assert_equals_stock(Own(AWKWARD[name])).fallbacks == [f"Own: no rule for {word}"]
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("dropout", "dropout needs all the edges at once; recompute=True would save memory"),
+        ("batch norm", "batch_norm needs all the edges at once"),
+        ("noise", "randn_like is not known to treat each edge alone"),
+        ("mean over edges", "this call of mean is not known to treat each edge alone"),
+        ("two maps", "no kernel takes a linear map on the edges"),
+    ],
+)
+def test_the_reason_names_what_stopped_the_call(name, words):
+    (reason,) = assert_equals_stock(Own(AWKWARD[name])).fallbacks
+    assert reason.startswith(f"Own: {words}")
 
 
 def test_hooks_on_an_inner_module_see_each_edge():
     stock, seen = Own(ON_A_KERNEL["one side"]), []
-    stock.lin.register_forward_hook(lambda _, args, out: seen.append((type(out), out.size(0))))
-    assert assert_equals_stock(stock).fallbacks == ["Own: lin has hooks"]
-    assert seen == [(torch.Tensor, small_graph().size(1))] * 2
+    stock.lin.register_forward_hook(
+        lambda _, a, out: seen.append((type(a[0]), type(out), len(out)))
+    )
+    (reason,) = assert_equals_stock(stock).fallbacks
+    assert reason == "Own: a hooked or unfused Linear must see the real edge values"
+    assert seen == [(torch.Tensor, torch.Tensor, small_graph().size(1))] * 2
+
+
+def test_a_hook_on_another_module_changes_nothing():
+    layer = nk.fuse(Own(ON_A_KERNEL["gated"]))
+    prune.l1_unstructured(layer.two, "weight", 0.5)
+    with running("cpu"):
+        layer(*inputs())
+    assert len(layer.two._forward_pre_hooks) == 1 and not layer.two._forward_hooks
 
 
 def inputs():
@@ -312,15 +412,21 @@ def test_what_is_stored_keeps_its_value(mode):
         torch.testing.assert_close((out, kept.clone()), expected)
 
 
-def test_a_gradient_that_a_kernel_bypassed_is_refused():
-    def body(s, i, j, e, w, n):
-        s.kept = j
-        return j * (i * j).sum(1, keepdim=True)
+def test_a_hook_on_a_stored_tensor_that_a_kernel_bypassed():
+    def gradient(layer):
+        out = layer(x, *rest)
+        layer.x.add_(1)
+        layer.kept.register_hook(lambda grad: 5 * grad)
+        layer.kept.retain_grad()
+        (out.sin().sum() + layer.kept.sum()).backward()
+        grad, x.grad = x.grad, None
+        return grad, layer.kept.grad
 
-    layer, (x, *rest) = nk.fuse(Own(body)), inputs()
-    out = layer(x.requires_grad_(), *rest)
-    with pytest.raises(RuntimeError, match=r"a kernel has bypassed.*exclude"):
-        torch.autograd.grad(out.sum(), layer.kept)
+    layer, (x, *rest) = Own(stored_factor), inputs()
+    x.requires_grad_()
+    expected = gradient(layer)
+    with running("cpu"):
+        torch.testing.assert_close(gradient(nk.fuse(layer)), expected)
 
 
 class Scaled(MessagePassing):

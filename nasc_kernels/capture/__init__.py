@@ -1,0 +1,1 @@
+"""Records what a module computes for each edge, while its own Python runs."""

@@ -1,0 +1,130 @@
+"""The calls that start an edge value by gathering rows, and that end one by adding them up."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from nasc_kernels import backends
+from nasc_kernels.capture.calls import name_of
+from nasc_kernels.capture.memory import is_plain
+from nasc_kernels.capture.scope import Scope
+from nasc_kernels.capture.stand_in import StandIn
+from nasc_kernels.edges.expression import Index, gather
+from nasc_kernels.edges.rowwise import Function, named
+from nasc_kernels.ops.messages import Reduce
+from nasc_kernels.routing.costs import edge_program_pays
+from nasc_kernels.routing.decision import kernels_reason
+from nasc_kernels.routing.reasons import Why
+from nasc_kernels.runtime.checks import FLOATS
+from nasc_kernels.runtime.compat import in_capture
+
+GATHERS = frozenset(named("index_select __getitem__"))
+SCATTERS = frozenset(
+    named("index_add index_add_ scatter_add scatter_add_ scatter_reduce scatter_reduce_")
+)
+
+_REDUCTIONS: dict[object, Reduce] = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
+
+
+def is_worth(scope: Scope, nodes: int, edges: int, width: int, like: Tensor) -> bool:
+    """Whether to defer a tensor of this size. If not, the scope's account says why."""
+    if width < scope.least_width or like.is_meta or edges < nodes:
+        reason = Why.FEW_COLUMNS()
+    elif not (scope.is_forced or edge_program_pays(nodes, edges, width, like.is_cuda)):
+        reason = Why.TOO_SMALL()
+    elif scope.program.recompute or (reason := kernels_reason(like)) is None:  # type: ignore[assignment]
+        return True
+    if (account := scope.program.account).obstacle is not None:  # It expects a gather.
+        account.stopped(0 if reason.kind is not Why.FEW_COLUMNS else -1, reason)
+    return False
+
+
+def deferred_gather(scope: Scope, source: Tensor, axis: int, index: Index) -> StandIn:
+    scope.counts.add(len(index.tensor))
+    scope.ends.has_kernels = scope.ends.has_kernels and not backends.missing_kernels(source)
+    made = scope.defer(gather(scope.watch.hold(source), axis, index))
+    account = scope.program.account
+    account.gathered = max(account.gathered, made.step.expr.width)
+    return made
+
+
+def gathered(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any]) -> StandIn | None:
+    """`index_select`, or `x[index]` with nothing else but whole slices."""
+    source = args[0]
+    if function is Tensor.__getitem__:
+        entries = list(args[1]) if type(args[1]) is tuple else [args[1]]
+        places = [at for at, each in enumerate(entries) if isinstance(each, Tensor)]
+        rest = [each for each in entries if not isinstance(each, Tensor)]
+        is_whole = all(
+            each is ... or (type(each) is slice and each == slice(None)) for each in rest
+        )
+        if len(places) != 1 or not is_whole or len(entries) - (... in rest) > source.dim():
+            return None
+        vector, is_from_right = entries[places[0]], any(e is ... for e in entries[: places[0]])
+        axis = places[0] - len(entries) if is_from_right else places[0]
+    else:
+        given = dict(zip(("dim", "index"), args[1:], strict=False)) | kwargs
+        if given.keys() != {"dim", "index"}:
+            return None
+        axis, vector = given["dim"], given["index"]
+    if not is_plain(source) or source.dtype not in FLOATS or not source.numel():
+        return None
+    if type(axis) is not int or not -source.dim() <= axis < source.dim():
+        return None
+    vector = _plain_index(vector)
+    if vector is None or vector.dim() != 1 or vector.device != source.device:
+        return None
+    nodes = source.size(axis)
+    if not is_worth(scope, nodes, len(vector), source.numel() // nodes, source):
+        return None
+    index = scope.ends.index(vector, nodes)
+    return None if index is None else deferred_gather(scope, source, axis % source.dim(), index)
+
+
+def scattered(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """`index_add`, and `scatter_add` or `scatter_reduce` by an index that is one vector."""
+    name = name_of(function)
+    keywords = ("input", "dim", "index", "source" if name.startswith("index") else "src", "reduce")
+    given = dict(zip(keywords, args, strict=False)) | kwargs
+    out, dim, vector, rows = (given.pop(key, None) for key in keywords[:4])
+    how = _REDUCTIONS.get(given.pop("reduce", "sum"))
+    has_self = given.pop("include_self", True)
+    if (
+        given
+        or how is None
+        or not isinstance(rows, StandIn)
+        or (vector := _plain_index(vector)) is None
+    ):
+        return None
+    expr, axis = rows.step.expr, rows.step.expr.axis
+    if not is_plain(out) or dim not in (axis, axis - len(expr.shape)) or out.dim() != rows.dim():
+        return None
+    if (out.shape, out.dtype, out.device) != (
+        expr.resized(out.size(axis)),
+        expr.dtype,
+        expr.device,
+    ):
+        return None
+    if not name.startswith("index"):
+        others = [d for d, size in enumerate(vector.shape) if d != axis and size > 1]
+        if vector.shape != expr.shape or any(vector.stride(d) for d in others):
+            return None
+        vector = vector.as_strided((expr.edges,), (vector.stride(axis),))
+    if how != "sum" and has_self:
+        return None
+    if not has_self and (out.requires_grad or in_capture(out) or out.any()):
+        return None
+    if vector.shape != (expr.edges,) or vector.device != out.device:
+        return None
+    if (index := scope.ends.index(vector, out.size(axis))) is None:
+        return None
+    result = scope.reduce([rows], index, how)
+    return scope.call(Tensor.add_, (out, result), {}) if name.endswith("_") else out + result
+
+
+def _plain_index(index: Any) -> Tensor | None:
+    """PyG's `Index` wraps a plain tensor."""
+    index = index.as_tensor() if hasattr(index, "as_tensor") else index
+    return index if isinstance(index, Tensor) and is_plain(index) else None

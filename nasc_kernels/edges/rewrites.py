@@ -1,0 +1,168 @@
+"""The table of rewrites: small functions from an expression to an equal one that costs less.
+
+A rewrite sees an expression whose operands have been rewritten, and gives None unless it is both
+exact and worth making. Exact means as near to fp64 as the expression that was written. So nothing
+moves across a sum or difference of gathered rows: `pos_j - pos_i` is exact for neighbours, and the
+difference of their linear maps is not.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from nasc_kernels.backends.interface import cast, wide_dtype
+from nasc_kernels.edges.expression import NARROW, Expr, Held, Index, applied, gather
+from nasc_kernels.edges.rowwise import is_view
+from nasc_kernels.edges.schedule import product, wide_product
+from nasc_kernels.routing.costs import pays_on_nodes
+from nasc_kernels.runtime.nested import mapped
+
+Rewrite = Callable[[Expr], Expr | None]
+Note = Callable[[str], None]
+
+_TABLE: dict[str | None, list[Rewrite]] = defaultdict(list)
+_cleaned: WeakKeyDictionary[Held, dict[Index, Tensor]] = WeakKeyDictionary()
+
+
+def rewrite(name: str | None = None) -> Callable[[Rewrite], Rewrite]:
+    """Enter a function in the table, for the calls of this name or for all."""
+
+    def entered(function: Rewrite) -> Rewrite:
+        _TABLE[name].append(function)
+        return function
+
+    return entered
+
+
+def simplified(expr: Expr, note: Note = lambda name: None) -> Expr:
+    """The result of the first rewrite that applies, whose name goes to `note`."""
+    for function in (*_TABLE[None], *_TABLE[expr.name]):
+        if (result := function(expr)) is not None:
+            note(function.__name__)
+            return result
+    return expr
+
+
+@rewrite()
+def on_the_nodes(expr: Expr) -> Expr | None:
+    """f(x[index]) is f(x)[index], row for row. It pays where there are more edges than nodes."""
+    index = expr.end
+    if index is None or expr.call is None or any(x.name != "gather" for x in expr.operands):
+        return None
+    if not (is_view(expr) or pays_on_nodes(index.count, expr.edges)):
+        return None
+    is_plain = is_view(expr) or not torch.is_grad_enabled()
+    args, kwargs = mapped((expr.args, expr.kwargs), Expr, _source if is_plain else _clean_source)
+    out = (product if expr.call is torch.nn.functional.linear else expr.call)(*args, **kwargs)
+    held = Held(out, is_private=not is_view(expr) or expr.operands[0].args[0].is_private)
+    if not is_plain:
+        _cleaned[held] = {index: out}
+    return gather(held, expr.axis, index)
+
+
+@rewrite("linear")
+def linear_of_cat(expr: Expr) -> Expr | None:
+    """A linear map of parts side by side is the sum of the parts' maps, some made on the nodes.
+
+    One product adds up its terms in at least fp32, so the parts' shares have that dtype. In half
+    precision that would slow down a wide part that stays on the edges.
+    """
+    joined, weight, bias = expr.args
+    if joined.name != "cat" or joined.args[1] % len(joined.shape) != len(joined.shape) - 1:
+        return None
+    wide, parts = wide_dtype(expr.dtype), joined.operands
+    places: dict[Index | None, list[int]] = {}
+    for place, part in enumerate(parts):
+        is_moved = part.name == "gather" and pays_on_nodes(part.args[1].count, expr.edges)
+        places.setdefault(part.end if is_moved else None, []).append(place)
+    rest = places.pop(None, [])
+    if not places or (expr.dtype != wide and sum(parts[at].width for at in rest) > NARROW):
+        return None
+    columns, terms = weight.split([part.shape[-1] for part in parts], 1), []
+    for index, own in places.items():
+        assert index is not None
+        source = _side_by_side([cast(_clean_source(parts[at]), wide) for at in own])
+        share = wide_product(source, _side_by_side([columns[at] for at in own]), bias)
+        terms.append(gather(Held(share, is_private=True), expr.axis, index))
+        bias = None
+    if rest:
+        # This copies, as the written `cat` does, whose caller may then change the parts.
+        features = _copy_of([parts[at] for at in rest])
+        if features.dtype != joined.dtype:
+            features = applied("to", Tensor.to, features, joined.dtype)
+        matrix = _side_by_side([columns[at] for at in rest]).contiguous()
+        call = product if expr.dtype == wide else wide_product
+        terms.append(applied("linear", call, features, matrix, None))
+    total = terms[0]
+    for term in terms[1:]:
+        total = applied("add", torch.add, total, term)
+    return total if expr.dtype == wide else applied("round", Tensor.to, total, expr.dtype)
+
+
+@rewrite("getitem")
+def slice_of_cat(expr: Expr) -> Expr | None:
+    """A slice that leaves the joined dimension whole is the parts' slices, joined."""
+    joined, entries = expr.args
+    if joined.name != "cat" or joined.args[1] % len(joined.shape) != len(joined.shape) - 1:
+        return None
+    if entries[-1] != slice(None):
+        return None
+    parts = [applied("getitem", Tensor.__getitem__, part, entries) for part in joined.operands]
+    return applied("cat", torch.cat, [simplified(part) for part in parts], -1)
+
+
+@rewrite("getitem")
+def one_of_copies(expr: Expr) -> Expr | None:
+    """Picking one of several copies needs none of the others."""
+    copies, entries = expr.args
+    if copies.name != "expand" or None in entries:
+        return None
+    (x,), picked = copies.operands, list(entries)
+    for dim, entry in enumerate(entries):
+        if x.shape[dim] != copies.shape[dim]:
+            if type(entry) is not int:
+                return None
+            picked[dim] = 0
+    return applied("getitem", Tensor.__getitem__, x, tuple(picked))
+
+
+def _source(gathered: Expr) -> Tensor:
+    held: Held = gathered.args[0]
+    return held.tensor
+
+
+def _clean_source(gathered: Expr) -> Tensor:
+    """A copy with a used row in place of each unused one, whose inf would make a gradient NaN."""
+    (held, index), axis = gathered.args, gathered.axis
+    source: Tensor = held.tensor
+    if not torch.is_grad_enabled():
+        return source
+    known = _cleaned.setdefault(held, {})
+    if index not in known:
+        ends = index.tensor.long()
+        used = ends.new_zeros(index.count, dtype=torch.bool).index_fill_(0, ends, True)
+        if source.is_cpu and used.all():
+            known[index] = held.private()
+        else:
+            used = used.view(-1, *[1] * (source.dim() - axis - 1))
+            known[index] = torch.where(used, source, source.detach().index_select(axis, ends[:1]))
+    return known[index]
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _copy_of(parts: list[Expr]) -> Expr:
+    if len(parts) > 1:
+        return applied("cat", torch.cat, parts, -1)
+    owner = parts[0]
+    while is_view(owner):
+        owner = owner.operands[0]
+    is_users = owner.name == "rows" and not owner.args[0].is_private and torch.is_grad_enabled()
+    return applied("reshape", torch.clone, parts[0]) if is_users else parts[0]
