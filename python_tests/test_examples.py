@@ -12,8 +12,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 # The least score with the edges, and the most without them.
 BOUNDS = {
     "dgl_blocks": (0.85, 0.62),
+    "forces": (0.95, 0.1),
     "graphgps": (0.95, 0.65),
     "link_prediction": (0.66, 0.6),
+    "mesh_simulator": (0.7, 0.1),
     "own_layer": (0.85, 0.62),
     "own_message": (0.85, 0.62),
     "plot_alpha": (0.85, 0.62),
