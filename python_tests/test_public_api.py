@@ -59,10 +59,8 @@ def state_dict_keys():
 
 def flags(capsys):
     commands = [("nasc-train", train_cli, []), ("nasc-predict", predict_cli, [])]
-    commands += [
-        ("nasc-bench", bench_cli, [w])
-        for w in ("layers", "models", "overhead", "scaling", "steps", "coverage", "small")
-    ]
+    benchmarks = ("layers", "models", "overhead", "scaling", "steps", "coverage", "small", "edges")
+    commands += [("nasc-bench", bench_cli, [word]) for word in benchmarks]
     for name, cli, words in commands:
         with pytest.raises(SystemExit):
             cli.main([*words, "--help"])

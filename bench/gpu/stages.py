@@ -16,14 +16,15 @@ SECONDS = {
     "headline": 140,
     "compiled": 220,
     "break-even": 120,
-    "steps": 240,
+    "steps": 220,
+    "edges": 90,
     "benchmarks": 130,
     "train": 80,
     "sanitizer": 100,
     "tests": 90,
-    "products": 110,
-    "overhead": 90,
-    "sweep": 220,
+    "products": 90,
+    "overhead": 80,
+    "sweep": 200,
 }
 NAMES = tuple(SECONDS)
 
@@ -62,6 +63,8 @@ def plan(out: Path, root: Path | None) -> list[Stage]:
         "break-even": {"break-even": [*_python("bench.gpu.break_even"), "--out", str(out)]},
         "steps": bench("steps", "steps --budget 0.2 --ways new sampled autocast captured")
         | compiled_steps,
+        "edges": {"edge-parity": _python("bench.gpu.edge_parity")}
+        | bench("edges", "edges --budget 0.2 --copies 16 --against checkpointed"),
         "benchmarks": layers("bfloat16", f"{_FAMILIES} --dtype bfloat16", "pyg csr", large)
         | layers("any-layer", f"spmm {_ANY_LAYER}", "pyg csr", large),
         "train": {

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from nasc_kernels.bench.cases import zoo
+from nasc_kernels.bench.cases import published, zoo
 from nasc_kernels.bench.cases.case import BASELINES
 from nasc_kernels.bench.cases.cases import LAYERS
 from nasc_kernels.bench.cases.graphs import STAND_INS
-from nasc_kernels.bench.commands import plot, results, scaling, small, steps
+from nasc_kernels.bench.commands import edges, plot, results, scaling, small, steps
 from nasc_kernels.bench.harness import process, report
 from nasc_kernels.bench.harness.contest import BenchmarkError
 from nasc_kernels.bench.harness.timing import Failure, attempt
@@ -132,8 +132,10 @@ def _parse(words: list[str]) -> argparse.Namespace:
     def command(name: str, summary: str, **dataset: Any) -> Callable[..., Any]:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add = sub.add_argument
-        add("--dataset", metavar="NAME", **{"help": _GRAPHS, **dataset})
-        add("--root", type=Path, default=Path("data"), metavar="DIR", help="where data sets are")
+        if name != "edges":  # Each of its cases has a graph of its own kind.
+            add("--dataset", metavar="NAME", **{"help": _GRAPHS, **dataset})
+            where = "where data sets are"
+            add("--root", type=Path, default=Path("data"), metavar="DIR", help=where)
         add("--device", type=_device, default="cpu", help="cpu (the default), cuda or cuda:N")
         add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
         add("--quick", action="store_true", help="small graphs and no compiled contenders")
@@ -155,7 +157,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add("--batch-sizes", nargs="+", type=_positive(int), metavar="N", help="default: 4096 1024")
     add("--rounds", type=_positive(int), metavar="N", help="batches to time (default 5)")
     add = command("scaling", "awkward shapes, threads, more edges and graphs never seen before")
-    add("--parts", nargs="+", choices=scaling.PARTS, help="default: all but capacity")
+    add("--parts", nargs="+", choices=scaling.PARTS, help="default: all but capacity and mesh")
     add = command(
         "steps", "a model on new graphs, on mini-batches, and under autocast and compilers"
     )
@@ -165,6 +167,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add = command("small", "`fuse` on tiny graphs, few channels and few edges, beside PyG")
     known = [*zoo.names(), zoo.OWN_LAYER]
     add("--layers", nargs="+", choices=known, metavar="NAME", help=", ".join(small.LAYERS))
+    add = command("edges", "`fuse` on published models that put a network on each edge")
+    cases = published.CASES
+    add("--cases", nargs="+", choices=cases, metavar="NAME", help=", ".join(cases))
+    add("--against", nargs="*", choices=edges.RIVALS, help="only these, beside the stock model")
+    add("--copies", type=_positive(int), default=1, metavar="N", help="graphs in a batch (1)")
 
     if words[:1] in (["-h"], ["--help"]):
         print(parser.format_help(), commands.choices["layers"].format_help(), sep="\n", end="")

@@ -107,7 +107,7 @@ def test_scaling_runs_every_part(bench):
         "scaling", *TINY, "--layers", "gcn", "--dataset", "200x6", "--parts", *scaling.PARTS
     )
     assert list(dict.fromkeys(row["part"] for row in result["rows"])) == list(scaling.PARTS)
-    assert {row["channels"] for row in result["rows"]} == {8, 47, 100, 128, 256, 716}
+    assert {row["channels"] for row in result["rows"]} == {8, 32, 47, 100, 128, 256, 716}
     assert torch.get_num_threads() == threads
     assert all(words in out for words in ("star", "bfloat16", "32 molecules", "peak resident"))
 

@@ -225,11 +225,12 @@ def test_nasc_bench_accepts_the_planned_commands(monkeypatch, tmp_path, real):
     assert tuple(stage.name for stage in plan) == stages.NAMES
     commands = [words[2:] for stage in plan for words in stage.commands.values()]
     runs = [bench_cli._parse(words) for name, *words in commands if name == "nasc_kernels.bench"]
-    assert {run.command for run in runs} == {"layers", "steps", "overhead"}
+    assert {run.command for run in runs} == {"layers", "steps", "edges", "overhead"}
     graphs = ["arxiv-like", "tolokers" if real else "tolokers-like"]
     expected = {(g, dtype) for g in graphs for dtype in (torch.float32, torch.bfloat16)}
     expected |= {("cora-like", torch.float32), ("products-like", torch.float32)}
-    assert {(graph, run.dtype) for run in runs for graph in run.dataset or ()} == expected
+    named = [run for run in runs if run.command != "edges"]
+    assert {(graph, run.dtype) for run in named for graph in run.dataset or ()} == expected
     assert len({run.json for run in runs}) == len(runs)
     warm_ups = [words[3:] for stage in plan for words in stage.warm_ups.values()]
     assert warm_ups and all(bench_cli._parse(words).json is None for words in warm_ups)

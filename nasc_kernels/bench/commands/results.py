@@ -2,6 +2,7 @@
 
 from nasc_kernels.bench.commands import (
     coverage_tables,
+    edge_tables,
     layer_tables,
     model_tables,
     overhead_tables,
@@ -13,6 +14,7 @@ from nasc_kernels.bench.harness.report import Row, Table
 
 _TABLES = {
     "coverage": coverage_tables.tables,
+    "edges": edge_tables.tables,
     "layers": layer_tables.tables,
     "models": model_tables.tables,
     "overhead": overhead_tables.tables,

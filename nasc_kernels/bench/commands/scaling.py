@@ -14,6 +14,7 @@ from nasc_kernels.bench.cases.case import FUSED, PYG, Shape
 from nasc_kernels.bench.cases.cases import NASC, OWN_LAYERS, RESIDUAL, make_case
 from nasc_kernels.bench.cases.graphs import Workload
 from nasc_kernels.bench.cases.sources import find_graph
+from nasc_kernels.bench.commands import largest_mesh
 from nasc_kernels.bench.commands.layers import describe, enter, floor_of
 from nasc_kernels.bench.harness.contest import Entry, on_kernels, race
 from nasc_kernels.bench.harness.own_product import with_torchs_product
@@ -27,7 +28,7 @@ _WIDTHS = (8, 47, 100, 256, 716)
 
 
 def run(args: Namespace) -> Iterator[Row]:
-    for part in args.parts or [part for part in PARTS if part != "capacity"]:
+    for part in args.parts or [part for part in PARTS if part not in ("capacity", "mesh")]:
         for row in tqdm(PARTS[part](args, Shape(args.device, args.dtype)), part, leave=False):
             yield {"part": part, **row}
 
@@ -160,4 +161,5 @@ PARTS: dict[str, Callable[[Namespace, Shape], Iterator[Row]]] = {
     "edges": _edges,
     "first-seen": _first_seen,
     "capacity": _capacity,
+    "mesh": largest_mesh.run,
 }

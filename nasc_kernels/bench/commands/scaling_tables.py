@@ -9,6 +9,7 @@ from nasc_kernels.bench.harness.report import (
     Table,
     graph_name,
     graph_size,
+    megabytes,
     milliseconds,
     number,
     times,
@@ -89,10 +90,23 @@ def _capacity(rows: list[Row]) -> Table:
     )
 
 
+def _mesh(rows: list[Row]) -> Table:
+    stock, lines = rows[0], []
+    for row in rows:
+        sizes = f"{row['nodes']:,}", f"{row['edges']:,}", megabytes(row)
+        lines.append([row["contender"], *sizes, times(row, stock, "edges")])
+    title = (
+        f"The largest mesh on which {stock['depth']} layers of width {stock['channels']} "
+        f"train within {megabytes(stock, 'limit_bytes')} MiB"
+    )
+    return Table(title, ["contender", "nodes", "edges", "peak MiB", "size over stock's"], lines)
+
+
 _TABLES: dict[str, Callable[[list[Row]], Table]] = {
     "shapes": _shapes,
     "threads": _threads,
     "edges": _edges,
     "first-seen": _first_seen,
     "capacity": _capacity,
+    "mesh": _mesh,
 }

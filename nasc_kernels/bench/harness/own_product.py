@@ -1,8 +1,7 @@
 """How much of a gain is this package's own matrix product, which only some processors use."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -21,16 +20,20 @@ def with_torchs_product(
     left = torch.empty(max(rows, width), width, device="meta")
     if fused.step is None or not backend.product_pays(left, width):
         return None
-    other = Entry(True, partial(_switched_off, fused.step))
+    other = Entry(True, switched_off()(fused.step))
     other.run(other.step)
     return other
 
 
-def _switched_off(step: Callable[[], Any]) -> Any:
-    from nasc_kernels.backends.cpu.product import OWN_PRODUCT  # It needs the C++ extension.
-
+@contextmanager
+def switched_off() -> Iterator[None]:
+    try:
+        from nasc_kernels.backends.cpu.product import OWN_PRODUCT
+    except ImportError:  # Without the C++ extension there is no such product.
+        yield
+        return
     was_on, OWN_PRODUCT.is_on = OWN_PRODUCT.is_on, False
     try:
-        return step()
+        yield
     finally:
         OWN_PRODUCT.is_on = was_on

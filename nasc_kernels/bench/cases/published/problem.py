@@ -38,6 +38,21 @@ class Problem:
         module = copy.deepcopy(self.module).to(device, dtype)
         return replace(self, module=module, inputs=move(self.inputs))
 
+    def repeated(self, copies: int) -> "Problem":
+        """The same model on a batch of this many copies of the graph."""
+        pair = next((each for each in self.inputs if isinstance(each, tuple)), self.inputs[:1] * 2)
+        nodes = torch.tensor([[each.size(-min(each.dim(), 2))] for each in pair])
+
+        def repeat(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(repeat, value))
+            if value.dim() == 2 and not value.is_floating_point():
+                return torch.cat([value + place * nodes for place in range(copies)], dim=1)
+            rows = torch.cat([value.detach()] * copies, dim=-min(value.dim(), 2))
+            return rows.requires_grad_(value.requires_grad)
+
+        return replace(self, inputs=repeat(self.inputs), num_edges=copies * self.num_edges)
+
     def forward(self, call: Callable[..., Any] | None = None) -> tuple[Tensor, ...]:
         """All that a loss would read, forces included. `call` stands in for the module."""
         out = (self.module if call is None else call)(*self.inputs)
