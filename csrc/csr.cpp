@@ -10,6 +10,7 @@ namespace {
 
 constexpr Index kParallelFrom = 1 << 15;
 constexpr Index kBlock = 1 << 12;
+constexpr Index kRowsAtOnce = 512, kSpread = 8, kAhead = 16;
 
 template <class T>
 Survey survey_as(const SurveyArgs& a, int threads) {
@@ -56,16 +57,74 @@ void edge_values_as(const EdgeValuesArgs& a, int threads) {
   if (a.target_rowptr) std::swap(row_scale, col_scale);
   const T* weight = static_cast<const T*>(a.weight.data);
   T* out = static_cast<T*>(a.out.data);
-#pragma omp parallel for schedule(dynamic, 512) num_threads(threads) if (a.out.size > kParallelFrom)
-  for (Index row = 0; row < csr.rows; ++row) {
-    const T of_row = row_scale ? row_scale[row] : T(1);
-    for (Index e = csr.rowptr[row]; e < csr.rowptr[row + 1]; ++e) {
+  const bool by_target = !a.target_rowptr;
+  // Short rows make a loop over each row's entries mispredict. So the rows' scales are first spread
+  // several at a time, each row overwriting the last one's excess, and the rest is one flat loop.
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (a.out.size > kParallelFrom)
+  for (Index first = 0; first < csr.rows; first += kRowsAtOnce) {
+    const Index last = std::min(csr.rows, first + kRowsAtOnce);
+    const Index begin = csr.rowptr[first], end = csr.rowptr[last];
+    for (Index row = first; row_scale && row < last; ++row) {
+      const T scale = row_scale[row];
+      Index e = csr.rowptr[row];
+      const Index stop = csr.rowptr[row + 1];
+      if (stop + kSpread > end) {
+        std::fill(out + e, out + stop, scale);
+        continue;
+      }
+      do {
+        std::fill_n(out + e, kSpread, scale);
+      } while ((e += kSpread) < stop);
+    }
+    for (Index e = begin; (col_scale || weight || !row_scale) && e < end; ++e) {
       // The target's scale meets the weight first: the two scales of tiny weights would overflow.
-      const T of_col = col_scale ? col_scale[csr.col[e]] : T(1);
+      const T of_row = row_scale ? out[e] : T(1), of_col = col_scale ? col_scale[csr.col[e]] : T(1);
       const T own = weight ? weight[csr.ids[e]] : T(1);
-      out[e] = a.target_rowptr ? own * of_col * of_row : own * of_row * of_col;
+      out[e] = by_target ? own * of_row * of_col : own * of_col * of_row;
     }
   }
+}
+
+template <class Count, bool kDropsLoops>
+void sort_as(const SortArgs a, int threads) {
+  const std::int32_t *row_of = a.ends + a.side * a.edges, *col_of = a.ends + (1 - a.side) * a.edges;
+  // Each share of the edges has its own counts, so there are only as many as the edges pay for.
+  const Index affordable = a.edges < kParallelFrom ? 1 : a.edges / std::max<Index>(a.rows, 1);
+  const Index shares = std::clamp<Index>(affordable, 1, threads);
+  std::vector<Count> counts(shares * a.rows);
+  auto for_each_edge = [&](auto visit) {
+#pragma omp parallel for num_threads(threads) if (shares > 1) firstprivate(visit, row_of, col_of)
+    for (Index share = 0; share < shares; ++share) {
+      Count* of_share = counts.data() + share * a.rows;
+      for (Index e = a.edges * share / shares, end = a.edges * (share + 1) / shares; e < end; ++e) {
+        if (!(kDropsLoops && row_of[e] == col_of[e])) visit(e, of_share, end);
+      }
+    }
+  };
+
+  for_each_edge([row_of](Index e, Count* count, Index) { ++count[row_of[e]]; });
+  Index slot = 0;
+  for (Index row = 0; row < a.rows; ++row) {
+    a.rowptr[row] = slot;
+    for (Index share = 0; share < shares; ++share) {
+      Count& count = counts[share * a.rows + row];
+      const Index first = slot;
+      slot += count;
+      count = first;
+    }
+    if (row < a.added_loops) {
+      if (a.ids) a.ids[slot] = a.edges + row;
+      a.col[slot++] = static_cast<std::int32_t>(row);
+    }
+  }
+  a.rowptr[a.rows] = slot;
+  for_each_edge([row_of, col_of, col = a.col, ids = a.ids](Index e, Count* next, Index end) {
+    // Stores that miss the cache wait for each other, and requests do not.
+    const Index upcoming = next[row_of[std::min(e + kAhead, end - 1)]], at = next[row_of[e]]++;
+    __builtin_prefetch(col + upcoming, 1);
+    col[at] = col_of[e];
+    if (ids) __builtin_prefetch(ids + upcoming, 1), ids[at] = e;
+  });
 }
 
 template <class Differs>
@@ -84,44 +143,13 @@ Survey survey(const SurveyArgs& a, int threads) {
   return a.is_int64 ? survey_as<Index>(a, threads) : survey_as<std::int32_t>(a, threads);
 }
 
-void sort_edges(const SortArgs& args, int threads) {
-  const SortArgs a = args;
-  const std::int32_t *row_of = a.ends + a.side * a.edges, *col_of = a.ends + (1 - a.side) * a.edges;
-  // Each share of the edges has its own counts, so there are only as many as the edges pay for.
-  const Index affordable = a.edges < kParallelFrom ? 1 : a.edges / std::max<Index>(a.rows, 1);
-  const Index shares = std::clamp<Index>(affordable, 1, threads);
-  std::vector<Index> counts(shares * a.rows);
-  auto for_each_edge = [&](auto visit) {
-#pragma omp parallel for num_threads(threads) if (shares > 1)
-    for (Index share = 0; share < shares; ++share) {
-      Index* of_share = counts.data() + share * a.rows;
-      for (Index e = a.edges * share / shares, end = a.edges * (share + 1) / shares; e < end; ++e) {
-        if (!(a.drop_loops && row_of[e] == col_of[e])) visit(e, of_share[row_of[e]]);
-      }
-    }
-  };
-
-  for_each_edge([](Index, Index& count) { ++count; });
-  Index slot = 0;
-  for (Index row = 0; row < a.rows; ++row) {
-    a.rowptr[row] = slot;
-    for (Index share = 0; share < shares; ++share) {
-      Index& count = counts[share * a.rows + row];
-      const Index first = slot;
-      slot += count;
-      count = first;
-    }
-    if (row < a.added_loops) {
-      if (a.ids) a.ids[slot] = a.edges + row;
-      a.col[slot++] = static_cast<std::int32_t>(row);
-    }
+void sort_edges(const SortArgs& a, int threads) {
+  if (a.edges + a.added_loops > UINT32_MAX) {
+    a.drop_loops ? sort_as<Index, true>(a, threads) : sort_as<Index, false>(a, threads);
+  } else {
+    using Count = std::uint32_t;
+    a.drop_loops ? sort_as<Count, true>(a, threads) : sort_as<Count, false>(a, threads);
   }
-  a.rowptr[a.rows] = slot;
-  for_each_edge([a, col_of](Index e, Index& next) {
-    const Index at = next++;
-    a.col[at] = col_of[e];
-    if (a.ids) a.ids[at] = e;
-  });
 }
 
 void edge_values(const EdgeValuesArgs& a, int threads) {

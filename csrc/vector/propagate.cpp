@@ -1,5 +1,6 @@
 // Propagation with its plain epilogue or NASC's mix, and the gradient of its values.
 #include "gather.h"
+#include "narrow.h"
 #include "panels.h"
 
 namespace nasc::NASC_ISA {
@@ -101,6 +102,7 @@ void dispatch(const Args& a, int threads) {
 }  // namespace
 
 void propagate(const PropagateArgs& a, int threads) {
+  if (narrow::propagate(a, threads)) return;
   a.panel.data ? panels::propagate(a, threads) : dispatch<Propagate>(a, threads);
 }
 

@@ -8,7 +8,10 @@ import torch
 
 import nasc_kernels as nk
 from nasc_kernels.backends.cpu.extension import VECTOR_BYTES, launch
+from nasc_kernels.graph.matrix import make_matrix
+from nasc_kernels.graph.pattern import read_edges
 from nasc_kernels.ops.epilogue import epilogue
+from nasc_kernels.ops.spmm import propagate
 from python_tests.support import assert_accurate, layer_results, results, running
 
 WIDTHS = [*range(1, 42), 47, 48, 56, 63, 64, 65]
@@ -122,6 +125,26 @@ def test_panels_give_the_bits_of_whole_rows(launches, monkeypatch, request, widt
     torch.testing.assert_close(run(), expected, rtol=0, atol=0)
     panels = [last for name, last in launches if name == "propagate"]
     assert len(panels) == 2 * len(layers) + 2 and None not in panels
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize("nodes", [NODES + 2, 140_000], ids=["cached", "requested ahead"])
+def test_narrow_rows(width, nodes):
+    """Every degree, a hub, and rows without edges before and after an infinite term."""
+    hub = torch.stack([torch.randint(1, nodes, (1100,)), torch.full((1100,), NODES - 1)])
+    index = torch.cat([every_degree(nodes).edge_index, hub], dim=1)
+
+    def function(x, addend, bias, weight):
+        matrix = make_matrix(read_edges(index, x)[0], x, weight, mean=True)
+        return nk.ops.spmm(x, index), propagate(x, matrix, scale=0.5, bias=bias, addend=addend)
+
+    tensors = [*torch.randn(2, nodes, width), torch.randn(width), torch.randn(index.size(1))]
+    assert_as_the_reference(function, tensors, torch.float32)
+    tensors[0][hub[0, -1]] = torch.inf
+    with running("cpu"):
+        found = nk.ops.spmm(tensors[0], index)
+    with nk.use_backend("reference"):
+        assert torch.equal(found.isfinite(), nk.ops.spmm(tensors[0], index).isfinite())
 
 
 def test_a_tiny_graph_is_not_sorted_for_backward(launches):
