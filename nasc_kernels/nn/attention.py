@@ -28,6 +28,7 @@ from nasc_kernels.routing.reasons import Reason, Why
 from nasc_kernels.routing.sharing import is_heard, report
 from nasc_kernels.routing.twins import NodeFeatures
 from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.compat import part
 from nasc_kernels.runtime.replay import as_in_forward
 
 IS_PYG_2_7 = torch_geometric.__version__.startswith("2.7.")
@@ -148,7 +149,8 @@ class EdgeAttention:
     ) -> Attended:
         """Aggregate, then join the heads and add the residual and the bias, as PyG does."""
         conv, heads = self.conv, self.x_src.shape[1:]
-        in_kernel = conv.concat and not takes_mean(conv) and not is_heard(conv)
+        is_mean = takes_mean(conv)
+        in_kernel = conv.concat and not is_mean and not is_heard(conv)
         out, weights = attend(
             self.x_src,
             key_src,
@@ -159,11 +161,11 @@ class EdgeAttention:
             float(conv.dropout) if conv.training else 0.0,
             edge_attr=edge_attr,
             edge_proj=edge_proj,
-            bias=conv.bias if in_kernel else None,
+            bias=part(conv, "bias") if in_kernel else None,
             addend=res.unflatten(1, heads) if in_kernel and res is not None else None,
             with_weights=bool(returns),
         )
-        if takes_mean(conv):
+        if is_mean:
             out = (out / self._degree().clamp(min=1).view(-1, 1, 1)).to(out.dtype)
         out = out if in_kernel else report(conv, out, may_change=False)
         out = out.flatten(1) if conv.concat else out.mean(dim=1)

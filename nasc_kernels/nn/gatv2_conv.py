@@ -14,6 +14,7 @@ from nasc_kernels.nn.linear import project
 from nasc_kernels.nn.twin import sides, sized_for_pyg, stock_forward, through_pyg
 from nasc_kernels.routing.decision import Route
 from nasc_kernels.routing.twins import NodeFeatures, decide
+from nasc_kernels.runtime.compat import part
 
 
 class GATv2Conv(Stock):
@@ -56,13 +57,13 @@ class GATv2Conv(Stock):
         if edge_attr is not None and self.lin_edge is None:
             raise ValueError("edge_attr was given, but the layer was built with edge_dim=None")
         heads = (self.heads, self.out_channels)
-        res = None if self.res is None else project(self.res, targets)
-        x_src = x_dst = project(self.lin_l, sources).unflatten(-1, heads)
+        res = None if (lin := part(self, "res")) is None else project(lin, targets)
+        x_src = x_dst = project(part(self, "lin_l"), sources).unflatten(-1, heads)
         if not (self.share_weights and isinstance(x, Tensor)):
-            x_dst = project(self.lin_r, targets).unflatten(-1, heads)
+            x_dst = project(part(self, "lin_r"), targets).unflatten(-1, heads)
 
         call = EdgeAttention(self, x_src, x_dst, edge_index)
         edge_proj = None
         if edge_attr is not None:
             edge_attr, edge_proj = call.projected_features(edge_attr)
-        return call.run(None, x_dst, self.att, edge_attr, edge_proj, res, returns)
+        return call.run(None, x_dst, part(self, "att"), edge_attr, edge_proj, res, returns)

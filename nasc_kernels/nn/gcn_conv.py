@@ -14,6 +14,7 @@ from nasc_kernels.ops.spmm import propagate
 from nasc_kernels.routing.decision import Route
 from nasc_kernels.routing.sharing import is_heard, known_aggregate, report
 from nasc_kernels.routing.twins import decide
+from nasc_kernels.runtime.compat import part
 
 
 class GCNConv(Stock):
@@ -41,8 +42,8 @@ class GCNConv(Stock):
             edge_index = gcn_edges_for_pyg(self, x, edge_index)
             return through_pyg(decision, Stock.forward, self, x, edge_index, edge_weight)
         matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, self.improved)
-        x = project(self.lin, x)
-        dtype, bias = torch.promote_types(dtype, x.dtype), self.bias
+        x = project(part(self, "lin"), x)
+        dtype, bias = torch.promote_types(dtype, x.dtype), part(self, "bias")
         if is_heard(self):
             h = report(self, propagate(x, matrix, out_dtype=dtype), may_change=bias is None)
             return self._with_bias(h)

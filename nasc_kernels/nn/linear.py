@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch_geometric.nn import Linear
 
 from nasc_kernels.ops.products import linear
@@ -35,7 +36,7 @@ def is_plain_linear(module: torch.nn.Module | None) -> bool:
 def products_are_plain(x: Tensor, lin: Linear, lin_root: Linear | None) -> bool:
     """Whether an op may compute `lin(h) + lin_root(x)` itself, from the weights."""
     plain = is_plain_linear(lin) and is_plain_linear(lin_root) and not in_autocast(x)
-    return plain and (lin_root is None or lin_root.bias is None)
+    return plain and (lin_root is None or own_parameters(lin_root)["bias"] is None)
 
 
 def is_plain_relu(module: object) -> bool:
@@ -48,5 +49,7 @@ def is_plain_relu(module: object) -> bool:
 
 def project(lin: Linear, x: Tensor) -> Tensor:
     """`lin(x)`, by a faster product than torch's where there is one."""
-    direct = x.is_cpu and not is_traced(x) and is_plain_linear(lin)
-    return linear(x, lin.weight, lin.bias) if direct else lin(x)
+    if is_traced(x) or not is_plain_linear(lin):
+        return lin(x)
+    stored = own_parameters(lin)
+    return (linear if x.is_cpu else functional.linear)(x, stored["weight"], stored["bias"])

@@ -23,6 +23,7 @@ from nasc_kernels.routing.decision import Route
 from nasc_kernels.routing.reasons import Why
 from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.compat import part
 from nasc_kernels.runtime.replay import as_in_forward
 
 
@@ -128,7 +129,7 @@ class NASCConv(SkipLayer):
         if self._is_lazy():
             sources, targets = widths_of(self.in_channels, *sides(x))
             self._set_widths(sources, targets, sources)
-        reason = None if is_plain_linear(self.lin_gate) else Why.WRAPPED_GATE()
+        reason = None if is_plain_linear(part(self, "lin_gate")) else Why.WRAPPED_GATE()
         decision = decide(self, NASCConv, x, edge_index, reason, reports=False)
         if decision.route is not Route.TWIN:
             x_src, x_dst = (x, None) if isinstance(x, Tensor) else sides(x)
@@ -165,9 +166,11 @@ class NASCConv(SkipLayer):
         args = skip_args(x_src, x_dst, matrix, self._shares())
         relu, is_one_op = as_in_forward("steps", self, self._steps(x_src))
         if is_one_op:
-            lin, root = self.lin, None if self.lin_root is None else self.lin_root.weight
+            lin, lin_root = part(self, "lin"), part(self, "lin_root")
+            root = None if lin_root is None else part(lin_root, "weight")
+            weight, bias = part(lin, "weight"), part(lin, "bias")
             return nasc_layer(
-                args, lin.weight, root_weight=root, bias=lin.bias, relu=relu, dropout=self._rate()
+                args, weight, root_weight=root, bias=bias, relu=relu, dropout=self._rate()
             )
         skip: Tensor | None
         if self.skip == "nasc":
@@ -179,10 +182,11 @@ class NASCConv(SkipLayer):
 
     def _steps(self, x: Tensor) -> tuple[bool, bool]:
         """Whether the activation is a plain ReLU, and whether nothing stands between the steps."""
-        relu = is_plain_relu(self.act)
+        act = part(self, "act")
+        relu = is_plain_relu(act)
         direct = self.norm is None and self.lin_skip is None and not self.dense
-        direct = direct and (relu or self.act is None)
-        return relu, direct and products_are_plain(x, self.lin, self.lin_root)
+        direct = direct and (relu or act is None)
+        return relu, direct and products_are_plain(x, part(self, "lin"), part(self, "lin_root"))
 
     def _linear(self, h: Tensor, x_dst: Tensor | None) -> Tensor:
         y = project(self.lin, h)

@@ -35,7 +35,8 @@ def checked_sides(x: NodeFeatures, widths: Widths) -> tuple[Tensor, Tensor | Non
     """The sources' features, and the targets' if those are given apart."""
     sources, targets = pair_of(widths)
     x_src, x_dst = split_sides(x, None if sources == targets else targets)
-    checks.check_beside("x", x_src, x_src, (None, sources))
+    if x_src.size(1) != sources:
+        raise ValueError(f"x must have shape [any, {sources}], got {list(x_src.shape)}")
     if x_dst is None and sources != targets:
         raise ValueError(f"x must be a (source, target) pair, since in_channels is {widths}")
     return x_src, x_dst

@@ -27,7 +27,7 @@ from nasc_kernels.routing.decision import Route
 from nasc_kernels.routing.sharing import is_heard, known_aggregate, report
 from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime import checks
-from nasc_kernels.runtime.compat import is_traced
+from nasc_kernels.runtime.compat import is_traced, part
 from nasc_kernels.runtime.replay import as_in_forward
 
 
@@ -62,31 +62,34 @@ class SAGEConv(Stock):
         pattern, stored = read_edges(edge_index, x_src, sizing, size, is_flipped(self))
         weight = None if isinstance(edge_index, SparseTensor) else stored
         matrix = make_matrix(pattern, x_src, weight, mean=takes_mean(self))
-        lin_l, lin_r = self.lin_l, self.lin_r if self.root_weight else None
-        if lin_r is None or x_dst is None or is_heard(self):
+        lin_l, lin_r = part(self, "lin_l"), part(self, "lin_r") if self.root_weight else None
+        is_one_op = lin_r is not None and _is_one_op(x_src, x_dst, pattern, lin_l, lin_r)
+        if lin_r is None or not as_in_forward("one op", self, is_one_op) or is_heard(self):
             out = self._linear(report(self, propagate(x_src, matrix), may_change=False), x_dst)
-        elif as_in_forward("tiny", self, is_tiny(pattern, x_src)):
-            out = lin_l(propagate(x_src, matrix)) + lin_r(x_dst)  # Torch's backward is the faster.
-        elif as_in_forward("one op", self, _is_one_op(x_src, x_dst, pattern, lin_l, lin_r)):
-            checks.check_features("x", x_src)
-            skip = skip_args(x_src, x_dst, matrix, (0.0, 0.0))
-            out = nasc_layer(skip, lin_l.weight, root_weight=lin_r.weight, bias=lin_l.bias)
         else:
-            out = self._linear(propagate(x_src, matrix), x_dst)
+            checks.check_features("x", x_src)
+            skip, root = skip_args(x_src, x_dst, matrix, (0.0, 0.0)), part(lin_r, "weight")
+            out = nasc_layer(
+                skip, part(lin_l, "weight"), root_weight=root, bias=part(lin_l, "bias")
+            )
         return self._normalised(out)
 
     def _linear(self, h: Tensor, x_dst: Tensor | None) -> Tensor:
-        out = project(self.lin_l, h)
-        return out + project(self.lin_r, x_dst) if self.root_weight and x_dst is not None else out
+        out = project(part(self, "lin_l"), h)
+        if self.root_weight and x_dst is not None:
+            return out + project(part(self, "lin_r"), x_dst)
+        return out
 
     def _normalised(self, out: Tensor) -> Tensor:
         return torch.nn.functional.normalize(out, dim=-1) if self.normalize else out
 
 
 def _is_one_op(
-    x_src: Tensor, x_dst: Tensor, pattern: Pattern, lin_l: Linear, lin_r: Linear
+    x_src: Tensor, x_dst: Tensor | None, pattern: Pattern, lin_l: Linear, lin_r: Linear
 ) -> bool:
     """Whether this call is a NASC layer without activation or skip, which sums in place."""
+    if x_dst is None or is_tiny(pattern, x_src):  # There torch's backward is the faster.
+        return False
     if x_dst.layout != torch.strided or not products_are_plain(x_src, lin_l, lin_r):
         return False
     if x_dst.shape != (pattern.num_targets, x_src.size(1)) or x_dst.dtype != x_src.dtype:
@@ -98,4 +101,4 @@ def _is_one_op(
     if not torch.is_grad_enabled() or is_traced(x_src):
         return True
     is_shared = x_dst is x_src or x_dst.untyped_storage() is x_src.untyped_storage()
-    return is_shared and lin_r.weight.requires_grad
+    return is_shared and part(lin_r, "weight").requires_grad

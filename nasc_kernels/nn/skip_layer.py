@@ -22,6 +22,7 @@ from nasc_kernels.ops.nasc_propagate import shares_of
 from nasc_kernels.ops.skip import Shares
 from nasc_kernels.ops.skip_mix import mix
 from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.compat import part
 from nasc_kernels.runtime.replay import as_in_forward
 
 Activation = str | Callable[[Tensor], Tensor] | None
@@ -115,9 +116,8 @@ class SkipLayer(MessagePassing):
     def _shares(self) -> Shares:
         if self.skip != "nasc":
             return float(self.skip == "res"), 0.0
-        return shares_of(
-            cast("float | None", self.alpha) if self.lin_gate is None else self.lin_gate.weight
-        )
+        gate = part(self, "lin_gate")
+        return shares_of(cast("float | None", self.alpha) if gate is None else part(gate, "weight"))
 
     def _has_plain_gate(self) -> bool:
         return as_in_forward("plain gate", self, is_plain_linear(self.lin_gate))

@@ -18,6 +18,7 @@ from nasc_kernels.graph.pattern import Edges, Sizes, count_targets, for_pyg, is_
 from nasc_kernels.routing.decision import Decision, Route, acts_as
 from nasc_kernels.routing.reasons import Reason, Why, record
 from nasc_kernels.routing.twins import NodeFeatures
+from nasc_kernels.runtime.compat import part
 from nasc_kernels.runtime.nested import tensors_in
 
 
@@ -99,7 +100,7 @@ def densified(x: Tensor) -> Tensor:
 
 
 def takes_mean(conv: MessagePassing) -> bool:
-    return acts_as(conv.aggr_module, MeanAggregation)
+    return acts_as(part(conv, "aggr_module"), MeanAggregation)
 
 
 def is_flipped(conv: MessagePassing) -> bool:

@@ -151,9 +151,13 @@ def _backward(
 
 
 def _by_blocks(backend: Backend, a: _Args, whole: _Block, needs: Collection[str]) -> Grads:
-    h, sums = whole.h, dict[str, Tensor]()
-    row_bytes = max(h.size(1), whole.grad.size(1)) * h.itemsize
-    for block in whole.split(max(_BLOCK_BYTES[h.is_cpu] // row_bytes, _MIN_ROWS)):
+    h = whole.h
+    rows, width = h.shape
+    size = max(_BLOCK_BYTES[h.is_cpu] // (max(width, whole.grad.size(1)) * h.itemsize), _MIN_ROWS)
+    if rows <= size and h.dtype == wide_dtype(h.dtype):  # Each term has its parameter's dtype.
+        return {**_block_backward(backend, a, whole, needs)}
+    sums = dict[str, Tensor]()
+    for block in whole.split(size):
         for name, term in _block_backward(backend, a, block, needs).items():
             sums[name] = sums[name].add_(term) if name in sums else cast(term, wide_dtype(h.dtype))
     owners = {name: a.skip if name == "gate" else a for name in sums}
@@ -193,10 +197,11 @@ def _block_backward(
     grad_y, terms = grad, {}
     if bits is not None:
         grad_y = masked_grad(backend, grad, bits, dropout_of(a.p, a.seed), grad.dtype)
+    transposed = grad_y.T
     if "weight" in needs:
-        terms["weight"] = product(backend, grad_y.T, h)
+        terms["weight"] = product(backend, transposed, h)
     if "root_weight" in needs:
-        terms["root_weight"] = product(backend, grad_y.T, x)
+        terms["root_weight"] = product(backend, transposed, x)
     if "bias" in needs:
         terms["bias"] = grad_y.sum(0, dtype=wide_dtype(grad.dtype))
     if to_h is None or to_x is None:

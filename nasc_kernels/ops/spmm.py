@@ -119,7 +119,7 @@ def kept_for_weights(x: Tensor, matrix: Matrix) -> Tensor:
 
 def is_tiny(pattern: Pattern, x: Tensor) -> bool:
     """Whether the graph is so small that the steps around the kernels take most of the time."""
-    if is_traced(x) or not x.is_cpu:
+    if not x.is_cpu or is_traced(x):
         return False
     return backends.select(backends.chosen(), "cpu", x.dtype).scatter_pays(count_edges(pattern), x)
 

@@ -57,7 +57,7 @@ def pyg_only_reason(conv: MessagePassing) -> Reason | None:
         return Why.DECOMPOSED(conv.decomposed_layers)
     if kind := compat.message_hooks(conv):
         return Why.MESSAGE_HOOKS(kind)
-    aggregation = conv.aggr_module
+    aggregation = compat.part(conv, "aggr_module")
     if isinstance(aggregation, torch.nn.Module) and compat.has_hooks(aggregation):
         return Why.HOOKS("aggr_module")
     return None

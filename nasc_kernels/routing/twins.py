@@ -23,6 +23,7 @@ from nasc_kernels.routing.decision import (
 from nasc_kernels.routing.reasons import Reason, Why
 from nasc_kernels.routing.sharing import is_heard
 from nasc_kernels.runtime.checks import FLOATS
+from nasc_kernels.runtime.compat import is_plainly_eager, part
 from nasc_kernels.runtime.replay import as_in_forward
 
 NodeFeatures = Tensor | Sequence[Tensor | None]  # Of all nodes, or of the sources and the targets.
@@ -49,23 +50,36 @@ def decide(
     """
     sides = x if isinstance(x, (tuple, list)) else (x,)
     first = sides[0] if sides else None
-    reason = tracer_reason() or (kernels_reason(first) if isinstance(first, Tensor) else None)
-    decision = (
-        _stock(reason)
-        or by_layer(conv, base)
-        or _stock(transform_reason())
-        or _by_input(conv, sides, edge_index)
-        or _stock(own_reason)
-        or (_as_any_layer(conv, Why.HEARD()) if not reports and is_heard(conv) else _ON_KERNELS)
+    if isinstance(first, Tensor) and is_plainly_eager(first):  # The usual call, in few steps.
+        return _by_call(conv, base, sides, edge_index, own_reason, reports)
+    decision = _stock(tracer_reason() or transform_reason()) or _by_call(
+        conv, base, sides, edge_index, own_reason, reports
     )
     return as_in_forward("route", conv, decision)
+
+
+def _by_call(
+    conv: MessagePassing,
+    base: type,
+    sides: Sequence[object],
+    edge_index: Edges,
+    own_reason: Reason | None,
+    reports: bool,
+) -> Decision:
+    if sides and isinstance(sides[0], Tensor) and (reason := kernels_reason(sides[0])):
+        return Decision(Route.STOCK, reason)
+    if decision := by_layer(conv, base) or _by_input(conv, sides, edge_index):
+        return decision
+    if own_reason is not None:
+        return Decision(Route.STOCK, own_reason)
+    return _ON_KERNELS if reports or not is_heard(conv) else _as_any_layer(conv, Why.HEARD())
 
 
 def by_layer(conv: MessagePassing, base: type) -> Decision | None:
     """None if the layer passes messages as `base` does, by a sum or mean that nobody watches."""
     if reason := pyg_only_reason(conv):
         return _stock(reason)
-    aggregation, cls, own = conv.aggr_module, type(conv), conv.__dict__
+    aggregation, cls, own = part(conv, "aggr_module"), type(conv), conv.__dict__
     if not (acts_as(aggregation, SumAggregation) or acts_as(aggregation, MeanAggregation)):
         return _as_any_layer(conv, Why.AGGR(conv.aggr))
     for step in _STEPS:

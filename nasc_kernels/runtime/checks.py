@@ -13,13 +13,15 @@ from nasc_kernels.backends.interface import MAX_NODES
 MAX_WIDTH = 2**20
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_DENSE = torch.strided
 
 
 def check_features(
     name: str, x: Tensor, dims: Sequence[str] = ("nodes", "channels"), rows: int | None = None
 ) -> None:
     """A dense floating-point tensor with the given axes, within the limits."""
-    _check_float(name, _dense_tensor(name, x))
+    if not (isinstance(x, Tensor) and x.layout == _DENSE and x.dtype in FLOATS):
+        _check_float(name, _dense_tensor(name, x))
     shape = x.shape
     if len(shape) != len(dims):
         raise ValueError(f"{name} must have shape [{', '.join(dims)}], got {list(shape)}")
@@ -52,15 +54,17 @@ def check_beside(
 
     By default it may have any dtype that is accumulated like `x`'s, as autocast produces.
     """
-    tensor = _dense_tensor(name, tensor)
-    if dtypes is None or dtypes[0].is_floating_point:
+    if not (isinstance(tensor, Tensor) and tensor.layout == _DENSE):
+        tensor = _dense_tensor(name, tensor)
+    if dtypes is None:
+        dtypes = FLOATS[3:] if x.dtype == torch.float64 else FLOATS[:3]
+    has_dtype = tensor.dtype in dtypes
+    if not has_dtype and dtypes[0].is_floating_point:
         _check_float(name, tensor)
     if not _has_shape(tensor, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
-    if dtypes is None:
-        dtypes = FLOATS[3:] if x.dtype == torch.float64 else FLOATS[:3]
-    if tensor.dtype not in dtypes:
+    if not has_dtype:
         raise TypeError(f"{name} has the dtype {tensor.dtype} but the features have {x.dtype}")
     if not (tensor.is_cpu and x.is_cpu) and tensor.device != x.device:
         raise ValueError(f"{name} is on {tensor.device} but the features are on {x.device}")
@@ -99,7 +103,7 @@ def check_width(name: str, value: int) -> None:
 
 
 def check_number(name: str, value: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
 
 

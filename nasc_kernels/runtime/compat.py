@@ -54,6 +54,7 @@ REQUIRED = (
     "torch._C._are_functorch_transforms_active",
     "torch._C._current_graph_task_id",
     "torch._C._is_fwd_grad_enabled",
+    "torch._C._is_tracing",
     "torch._C._len_torch_dispatch_stack",
     "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
     "torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack",
@@ -65,6 +66,7 @@ REQUIRED = (
     "torch.Tensor._version",
     *(f"torch.nn.modules.module._global{name}" for name in _MODULE_HOOKS),
     *(f"MessagePassing.{name}" for name in (*_MODULE_HOOKS, *_MESSAGE_HOOKS)),
+    "MessagePassing._modules",
     "MessagePassing._parameters",
     "MessagePassing._set_jittable_templates",
     "MessagePassing.inspector._cls",
@@ -133,6 +135,24 @@ def is_traced(tensor: Tensor) -> bool:
     )
 
 
+def is_plainly_eager(tensor: Tensor) -> bool:
+    """In one quick test: not `is_traced`, `in_transform` or `may_be_checkpointed`."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(tensor) not in PLAIN_TYPES
+        or tensor.is_meta
+        or MISSING
+        or not _TELLS_SAVE_HOOKS
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        or torch._C._current_graph_task_id() != -1
+    )
+
+
 def has_memory(tensor: Tensor) -> bool:
     """Whether a kernel can read it. Batched, sparse, wrapped and symbolically zero ones cannot."""
     try:
@@ -194,6 +214,8 @@ def is_untouched(tensor: Tensor) -> bool:
 def in_autocast(tensor: Tensor) -> bool:
     if tensor.is_cpu:
         return torch.is_autocast_enabled("cpu")
+    if tensor.is_cuda:
+        return torch.is_autocast_enabled("cuda")
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
@@ -338,6 +360,16 @@ def has_global_hooks() -> bool:
 def own_parameters(module: Module) -> dict[str, Any]:
     """Those that are stored as they are read. Reading a parametrized one would compute it."""
     return {} if MISSING else module._parameters
+
+
+def part(module: Module, name: str) -> Any:
+    """`getattr` for a submodule or parameter. That raises an error inside before it finds one."""
+    if not MISSING:
+        if name in module._modules:
+            return module._modules[name]
+        if name in module._parameters:
+            return module._parameters[name]
+    return getattr(module, name)
 
 
 def message_hooks(conv: MessagePassing) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -76,7 +76,7 @@ class Op(Generic[Args]):
     def __post_init__(self) -> None:
         self.fields = Fields(self.args_type)
         self._backend_slot = self.fields.names.index("backend")
-        self._function: Any = type(
+        function: Any = type(
             self.name.title().replace("_", ""),
             (torch.autograd.Function,),
             {
@@ -84,9 +84,11 @@ class Op(Generic[Args]):
                 "backward": staticmethod(self._function_backward),
             },
         )
+        # Past `Function.apply`, which only looks for the transforms that never get this far.
+        self._apply_function = cast(Any, super(torch.autograd.Function, function)).apply
 
     def apply(self, args: Args) -> Tensors:
-        """Run eagerly, as the autograd Function if anything needs a gradient."""
+        """Run eagerly, as an autograd Function. Only the differentiable outputs need come."""
         values, names, needs, tensors = self.fields.flatten(args), self.fields.names, [], []
         is_dense = True
         for slot in self.fields.tensors:
@@ -101,7 +103,7 @@ class Op(Generic[Args]):
         args = args if is_dense else self.densely(values)
         if not torch.is_grad_enabled():
             return self.run_forward(args, values)
-        return self._function.apply((args, values, needs), *tensors)
+        return self._apply_function((args, values, needs), *tensors)
 
     def fall_back(self, args: Args, reason: str) -> Tensors:
         if self.is_layer:
@@ -109,7 +111,7 @@ class Op(Generic[Args]):
         return self._run_reference(self.fields.flatten(args))
 
     def run_forward(self, args: Args, values: Values) -> Tensors:
-        backend = self._backend_for(values)
+        backend = backends.for_features(values[0], values[self._backend_slot])
         outputs = _without_autocast(values[0], self.forward, backend, args)
         if self.is_layer and backend.HAS_KERNELS:
             record_fused()
@@ -129,7 +131,7 @@ class Op(Generic[Args]):
         outputs = [None if t is None else t.contiguous() for t in outputs]
         grads = [None if t is None else t.contiguous() for t in grads]
         args = self.densely(values, unsaved)
-        backend = backend or self._backend_for(values)
+        backend = backend or backends.for_features(values[0], values[self._backend_slot])
         return _without_autocast(values[0], self.backward, backend, args, outputs, grads, needs)
 
     def save(
@@ -145,12 +147,11 @@ class Op(Generic[Args]):
                     stand_ins.append((slot, value.shape, value.dtype))
                 else:
                     slots.append(slot)
-        ctx.layout = constants, slots, stand_ins, needs, dropped, values[0].device
+        device = values[0].device if stand_ins else None
+        ctx.layout = constants, slots, stand_ins, needs, dropped, device
         ctx.save_for_backward(
-            *[values[i] for i in slots], *[outputs[i] for i in self.saved_outputs]
+            *map(values.__getitem__, slots), *map(outputs.__getitem__, self.saved_outputs)
         )
-        if others := outputs[self.differentiable :]:
-            ctx.mark_non_differentiable(*[t for t in others if t is not None])
         ctx.set_materialize_grads(False)
 
     def differentiate(
@@ -193,7 +194,7 @@ class Op(Generic[Args]):
         args, values, needs = call
         outputs = tuple(self.run_forward(args, values))
         self.save(ctx, args, values, outputs, needs)
-        return outputs
+        return outputs[: self.differentiable]  # Autograd would charge for each of the others.
 
     def _function_backward(self, ctx: Any, *grads: Tensor | None) -> Tensors:
         first_order = self.run_backward
@@ -201,9 +202,6 @@ class Op(Generic[Args]):
             if grad is not None and not has_memory(grad):
                 return None, *self.differentiate(ctx, grads, None, make_stand_in).values()
         return None, *self.differentiate(ctx, grads, first_order, _kept_stand_in).values()
-
-    def _backend_for(self, values: Values) -> Backend:
-        return backends.for_features(values[0], values[self._backend_slot])
 
     def as_in_forward(self, args: Args) -> Args:
         """The arguments, in a checkpoint's recomputation with the back end of its forward pass."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from nasc_kernels.runtime.checks import check_beside
 from nasc_kernels.runtime.compat import (
     in_transform,
+    is_plainly_eager,
     is_traced,
     may_be_checkpointed,
     portable_reason,
@@ -23,8 +24,6 @@ from nasc_kernels.runtime.fields import Args
 from nasc_kernels.runtime.op import Grads, Op, Output, Tensors, Values, make_stand_in
 from nasc_kernels.runtime.records import record_fallback
 from nasc_kernels.runtime.replay import as_in_forward
-
-REGISTERED: list[str] = []
 
 _LIBRARY = torch.library.Library("nasc_kernels", "FRAGMENT")
 # A replayed CUDA graph would skip the look-up of the edges' preparation.
@@ -94,16 +93,19 @@ def register(op: Op[Args]) -> Callable[[Args], Tensors]:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
         needs = named([getattr(value, "requires_grad", False) for value in inputs])
         op.save(ctx, fields.nest(inputs), list(inputs), output, needs)
+        ctx.mark_non_differentiable(*output[op.differentiable :])
 
     torch.library.register_autograd(forward_op, autograd, setup_context=setup_context, lib=_LIBRARY)
 
     def call(args: Args) -> Tensors:
+        first = args[0] if isinstance(args[0], Tensor) else args[0][0]
+        if is_plainly_eager(first):
+            return op.apply(args)
         if in_transform():
             return op.fall_back(args, "under a torch.func transform or forward-mode AD")
         if not torch.compiler.is_compiling() and may_be_checkpointed():
             args = op.as_in_forward(args)
-        first = args[0]
-        if not takes_registered_op(first if isinstance(first, Tensor) else first[0]):
+        if not takes_registered_op(first):
             return op.apply(args)
         if op.portable is None or (reason := portable_reason()) is None:
             return forward_op(*fields.flatten(args))
@@ -111,12 +113,13 @@ def register(op: Op[Args]) -> Callable[[Args], Tensors]:
             record_fallback(f"{op.name}: {reason}")
         return op.portable(args)
 
-    REGISTERED.append(op.name)
     return call
 
 
 def takes_registered_op(x: Tensor) -> bool:
     """Whether an op on these features leaves the eager route, and so takes only tensors."""
+    if is_plainly_eager(x):
+        return False
     if torch.compiler.is_compiling():
         return True
     return as_in_forward("traced", None, is_traced(x)) if may_be_checkpointed() else is_traced(x)

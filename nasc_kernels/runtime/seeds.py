@@ -11,7 +11,8 @@ from nasc_kernels.runtime.checks import check_fraction, check_optional
 
 def draw_seed(p: float, device: torch.device) -> Tensor | None:
     """A seed from torch's generator, so that `manual_seed` and checkpointing work; None at 0."""
-    check_fraction("dropout", p)
+    if not (type(p) is float and 0.0 <= p <= 1.0):
+        check_fraction("dropout", p)
     return torch.randint(2**62, (1,), device=device) if p > 0 else None
 
 

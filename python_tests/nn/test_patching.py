@@ -77,14 +77,14 @@ def test_scripting(name):
 @pytest.mark.parametrize(("name", "neighbors"), [("GCNConv", "sym"), ("SAGEConv", "mean")])
 @pytest.mark.parametrize("is_stock", [False, True])
 def test_with_nasc_still_sweeps_the_edges_once(name, neighbors, is_stock):
-    layer = nk.nn.WithNASC(pair(name)[is_stock], 8, neighbors=neighbors)
+    layer = nk.fuse(nk.nn.WithNASC(pair(name)[is_stock], 8, neighbors=neighbors))
     watched = copy.deepcopy(layer)
     watched.conv.register_message_forward_hook(lambda *_: None)
     x, index = torch.randn(12, 8), small_graph()
-    with running("cpu"):
+    with running("cpu") as record:
         found = layer(x, index)
     torch.testing.assert_close(found, watched(x, index))
-    assert nk.nn.tails.tail_of(layer.conv, neighbors, False) is not None
+    assert record.fused == 1
 
 
 def test_a_name_that_was_patched_before_our_import():

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,7 +11,6 @@ from nasc_kernels.ops.attention import attend
 from nasc_kernels.ops.epilogue import epilogue
 from nasc_kernels.ops.skip_mix import mix
 from nasc_kernels.ops.spmm import propagate
-from nasc_kernels.runtime.registration import REGISTERED
 from python_tests.support import assert_accurate, leaves_of, running, small_graph
 
 
@@ -99,7 +100,10 @@ def test_opcheck(case):
 
 
 def test_every_registered_op_has_an_opcheck_case():
-    assert {case.split()[0] for case in CALLS} == set(REGISTERED) - {"add_scaled"}  # The manual's.
+    names = torch._C._dispatch_get_all_op_names()
+    found = (re.fullmatch(r"nasc_kernels::(\w+)_backward", name) for name in names)
+    registered = {match[1] for match in found if match}
+    assert {case.split()[0] for case in CALLS} == registered - {"add_scaled"}  # The manual's.
 
 
 def test_opcheck_of_the_fallback_record():

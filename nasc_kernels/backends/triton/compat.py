@@ -53,8 +53,10 @@ class Launcher:
         active, given = driver.active, args + constants
         device = active.get_current_device()
         kinds = [
-            kind
-            if (kind := type(arg)) in _UNSPECIALISED
+            (arg.dtype, arg.data_ptr() & 15 == 0)
+            if (kind := type(arg)) is Tensor
+            else kind
+            if kind in _UNSPECIALISED
             else (arg == 1, arg & 15 == 0, (arg >> 31) in (0, -1), arg >> 63)
             if kind is int
             else (arg.dtype, arg.data_ptr() & 15 == 0)
