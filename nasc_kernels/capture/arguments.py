@@ -25,12 +25,12 @@ class Signatures(NamedTuple):
 
     Attributes:
         parameters: For each step, the names that PyG fills in and their defaults.
-        sources: For each step, the first keyword that it reads at the sources, such as `x`, or "".
+        sources: For each step, the keywords that it reads at the sources, such as `x`.
         reason: Why the class's calls are left to PyG's own `propagate`.
     """
 
     parameters: dict[str, dict[str, Any]]
-    sources: dict[str, str]
+    sources: dict[str, list[str]]
     reason: Reason | None
 
 
@@ -51,7 +51,7 @@ def signatures_of(cls: Any) -> Signatures:
         if getattr(cls, name, None) is not getattr(MessagePassing, name, None):
             reason = Why.OVERRIDDEN(name)
     sources = {
-        step: next((name[:-2] for name in names if is_gathered(name) and name[-1] == "j"), "")
+        step: [name[:-2] for name in names if is_gathered(name) and name[-1] == "j"]
         for step, names in parameters.items()
     }
     return Signatures(parameters, sources, reason)

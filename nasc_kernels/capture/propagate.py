@@ -72,9 +72,9 @@ def pass_messages(
     )
     weighted = weighted if is_weighted else None
     if (reason := tracer_reason()) is None:
-        x = None if wants_recompute(conv) else kwargs.get(plan.sources[steps[0]])
+        x = None if wants_recompute(conv) else _first_source(plan, steps[0], kwargs)
         reason = (
-            too_small_reason(edge_index, x, conv.node_dim, is_weighted)
+            too_small_reason(edge_index, x, conv.node_dim, is_weighted, conv)
             or _layer_reason(conv, plan, driver, stock)
             or _edges_reason(edge_index, len(args))
         )
@@ -196,6 +196,14 @@ class _Passing:
             assert source is not None and target is not None
             scope.ends.connect(source, target, self.pattern)
         return source, target
+
+
+def _first_source(plan: Signatures, step: str, kwargs: dict[str, Any]) -> Any:
+    for name in plan.sources[step]:
+        x = kwargs.get(name)
+        if (x[0] if isinstance(x, (tuple, list)) and x else x) is not None:
+            return x
+    return None
 
 
 def _layer_reason(

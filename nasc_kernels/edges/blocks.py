@@ -17,7 +17,7 @@ from nasc_kernels.backends.interface import Dropout, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
 from nasc_kernels.edges.expression import Expr
 from nasc_kernels.edges.schedule import noise_block
-from nasc_kernels.runtime.compat import has_memory
+from nasc_kernels.runtime.compat import has_memory, is_awaited
 
 Step = Callable[..., Sequence[Tensor]]
 
@@ -131,7 +131,10 @@ class _Blocks(torch.autograd.Function):
             guard()
         tensors, given = ctx.saved_tensors, [grad for grad in grads if grad is not None]
         indices, inputs = tensors[:count], tensors[count:]
-        wanted = [k for k, need in enumerate(needs[3 + count :]) if need]
+        # Forces need no gradient of the weights.
+        wanted = [k for k, (node, _) in enumerate(ctx.next_functions[count:]) if is_awaited(node)]
+        if not wanted:
+            return (None,) * len(needs)
         back = plan._replace(
             step=_pullback(plan.step, len(inputs), used, wanted),
             reads=[*plan.reads, *(plan.outputs[k].place for k in used)],

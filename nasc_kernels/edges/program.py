@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor
 
+from nasc_kernels.backends.interface import ACTIVATIONS
 from nasc_kernels.edges import lowering, statistics
 from nasc_kernels.edges.expression import NARROW, Expr, Held, Index, ordered, rows
 from nasc_kernels.edges.recomputed import Recomputed, Sink
@@ -45,6 +46,7 @@ _FREE = frozenset(
         "detach",
     ]
 )
+_SPARE_FROM_MULTIPLICATIONS = 4 * NARROW  # For a value, to write it out in case it is wanted again.
 _WORDS = {"linear": "a linear map on the edges", "matmul": "a matrix for each edge"}
 
 
@@ -131,17 +133,22 @@ class Program:
     def is_dear(self, expr: Expr, is_root: bool = False) -> bool:
         """Whether it is better made once and kept than made again for each use."""
         order = ordered([self.rewritten(expr)], self._known)
-        if any(_multiplications(x) > NARROW * x.width for x in order if x not in self._known):
+        work = sum(_multiplications(x) for x in order if x not in self._known) / expr.width
+        if work >= _SPARE_FROM_MULTIPLICATIONS if self.recompute else work > NARROW:
             return True
         has_wide = any(self._seen(x).name == "rows" and x.width > NARROW for x in expr.operands)
-        return has_wide and not is_root and expr.name in ("add", "sub")
+        return (
+            has_wide
+            and not (is_root or self.recompute)
+            and expr.name in ("add", "sub", *ACTIVATIONS)
+        )
 
     def rows(self, expr: Expr, why: Reason | None, reused: Sequence[Expr] = ()) -> Tensor:
         """The tensor itself, in memory of its own. `reused` are steps that may be wanted again."""
         root = self.rewritten(expr)
         if why is not None and why.kind is not Why.KEPT:
             self.account.stopped(root.width, why)
-        out = self._rows(root, expr, reused)
+        out = self._rows(root, reused)
         owner = self._seen(root)
         while is_view(owner):
             owner = self._seen(owner.operands[0])
@@ -161,12 +168,12 @@ class Program:
 
             def of_hidden(hidden: Expr) -> Tensor:
                 out = self._on_kernel(hidden, index, how, True)
-                return self._reduce(hidden, expr, index, how, ()) if out is None else out
+                return self._reduce(hidden, index, how, ()) if out is None else out
 
             if (out := linear_after_sum(root, index, how, of_hidden)) is not None:
                 self.account.rewrites[linear_after_sum.__name__] = None
                 return out
-        return self._reduce(root, expr, index, how, reused)
+        return self._reduce(root, index, how, reused)
 
     def moments(self, expr: Expr) -> Tensor:
         """Each column's mean and variance over the edges, in blocks."""
@@ -181,7 +188,7 @@ class Program:
     def _seen(self, expr: Expr) -> Expr:
         return self._known.get(expr, expr)
 
-    def _rows(self, root: Expr, written: Expr, reused: Sequence[Expr]) -> Tensor:
+    def _rows(self, root: Expr, reused: Sequence[Expr]) -> Tensor:
         if (ends := lowering.dot_operands(root, self._seen)) is not None:
             assert ends[0].end is not None and ends[1].end is not None
             pattern = self._patterns(ends[0].end, ends[1].end)
@@ -189,15 +196,13 @@ class Program:
                 self._spared(Way.KERNEL, ends[0].width)
                 return self._twice(lowering.dotted(root, *ends, pattern), (root, "rows"))
         self._round_as_kernels(root)
-        if self._takes_blocks(root, written):
+        if self._takes_blocks(root):
             return self._in_blocks([(root, "rows")], reused)[0]
         return self._whole(root)
 
-    def _reduce(
-        self, root: Expr, written: Expr, index: Index, how: Reduce, reused: Sequence[Expr]
-    ) -> Tensor:
+    def _reduce(self, root: Expr, index: Index, how: Reduce, reused: Sequence[Expr]) -> Tensor:
         self._round_as_kernels(root)
-        if not self._takes_blocks(root, written, saves=how in ("max", "min")):
+        if not self._takes_blocks(root, saves=how in ("max", "min")):
             return reduce_real(self._whole(root), root.axis, index.tensor, index.count, how)
         if how in ("max", "min"):
             self._spared(Way.BLOCKS, root.width)
@@ -205,16 +210,15 @@ class Program:
         out = self._in_blocks([(root, index)], reused)[0]
         return out if how == "sum" else averaged(out, root.axis, index.tensor)
 
-    def _takes_blocks(self, root: Expr, written: Expr, saves: bool = False) -> bool:
+    def _takes_blocks(self, root: Expr, saves: bool = False) -> bool:
         if self.recompute:
             order = ordered([root], at_hand := ChainMap(self._known, self._spare))
             saves = saves or any(x.name not in _FREE and x not in at_hand for x in order)
             return saves and max(x.width for x in order) > 1
-        left, before = (
-            sum(_multiplications(x) for x in ordered([each], self._known) if x not in self._known)
-            for each in (root, written)
+        has_products = any(
+            _multiplications(x) for x in ordered([root], self._known) if x not in self._known
         )
-        return blocks_pay(before, left, root.requires_grad, root.device.type != "cpu")
+        return blocks_pay(has_products, root.requires_grad, root.device.type != "cpu")
 
     def _whole(self, root: Expr) -> Tensor:
         at_hand = ChainMap(self._known, self._spare)
@@ -269,7 +273,7 @@ class Program:
 
     def _computed(self, expr: Expr) -> Expr:
         if self._seen(expr).name != "rows":
-            self._known[expr] = rows(Held(self._rows(expr, expr, ()), is_private=True), expr.axis)
+            self._known[expr] = rows(Held(self._rows(expr, ()), is_private=True), expr.axis)
         return self._seen(expr)
 
     def _round_as_kernels(self, root: Expr) -> None:

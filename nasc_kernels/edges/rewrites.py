@@ -117,6 +117,32 @@ def slice_of_cat(expr: Expr) -> Expr | None:
 
 
 @rewrite("getitem")
+def columns_of_product(expr: Expr) -> Expr | None:
+    """Some columns of a product or a linear map need only those columns of its factors."""
+    x, (*others, columns) = expr.args
+    if type(columns) is not slice or any(each != slice(None) for each in others):
+        return None
+    if x.name == "linear":
+        features, weight, bias = x.args
+        return applied(
+            "linear", x.call, features, weight[columns], None if bias is None else bias[columns]
+        )
+    if x.name != "mul" or len(x.operands) != 2 or x.axis == len(x.shape) - 1:
+        return None
+
+    def of(factor: Expr) -> Expr:
+        entries = (*[slice(None)] * (len(factor.shape) - 1), columns)
+        is_broadcast = factor.shape[-1] != x.shape[-1]
+        return (
+            factor
+            if is_broadcast
+            else simplified(applied("getitem", Tensor.__getitem__, factor, entries))
+        )
+
+    return applied("mul", torch.mul, *map(of, x.operands))
+
+
+@rewrite("getitem")
 def one_of_copies(expr: Expr) -> Expr | None:
     """Picking one of several copies needs none of the others."""
     copies, entries = expr.args

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch.nn import functional
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Dropout, cast, wide_dtype
 from nasc_kernels.edges.expression import Expr, ordered
+from nasc_kernels.ops.activated_product import activated_product
 from nasc_kernels.ops.products import linear
 from nasc_kernels.runtime.nested import mapped
 
@@ -21,6 +24,7 @@ _IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "sub": Tensor.sub_,
     "relu": Tensor.relu_,
 }
+_SAVE_ARGUMENTS = frozenset(["silu", "gelu", "elu", "selu", "celu", "leaky_relu", "hardswish"])
 
 
 class _Slot(int):
@@ -109,8 +113,28 @@ def scheduled(
 
 def whole(roots: Sequence[Expr], known: Mapping[Expr, Expr]) -> list[Tensor]:
     """The roots' tensors, by torch's own operations on all the edges at once."""
-    schedule, inputs = scheduled(roots, known, owns_gathers=True)
+    schedule, inputs = scheduled(_saving_less(roots, known), known, owns_gathers=True)
     return schedule.run(lambda slot: tensor_of(inputs[slot]))
+
+
+def _saving_less(roots: Sequence[Expr], known: Mapping[Expr, Expr]) -> list[Expr]:
+    """The roots, with each linear map of a cheap activation as one call that saves half as much."""
+    order = ordered(roots, known)
+    uses = Counter([*roots, *(x for expr in order if expr not in known for x in expr.operands)])
+    new: dict[Expr, Expr] = {}
+    for expr in order:
+        new[expr] = made = expr if expr in known or expr.call is None else expr.with_operands(new)
+        if expr.name != "linear" or expr in known or not expr.args[1].requires_grad:
+            continue
+        x, (act, weight, bias) = expr.args[0], made.args
+        is_cheap = (
+            x.name in _SAVE_ARGUMENTS and x not in known and uses[x] == 1 and len(x.args) == 1
+        )
+        is_plain = not torch.is_autocast_enabled(x.device.type) and x.dtype == weight.dtype
+        if is_cheap and is_plain and x.requires_grad and torch.is_grad_enabled():
+            args = partial(act.call, **act.kwargs), act.args[0], weight, bias
+            new[expr] = replace(made, call=activated_product, args=args)
+    return [new[root] for root in roots]
 
 
 def tensor_of(leaf: Expr | Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch_geometric import EdgeIndex
 
 from nasc_kernels import backends
@@ -49,25 +51,34 @@ def weighted_sum_pays(nodes: int, edges: int, width: int, on_gpu: bool) -> bool:
     return edges * width >= (MIN_SPARSE_ELEMENTS if is_sparse else MIN_CPU_ELEMENTS)
 
 
-def too_small_reason(edge_index: Any, x: Any, node_dim: int, is_weighted: bool) -> Reason | None:
-    """Why a layer without a twin passes the messages of these features faster on PyG's path."""
+def too_small_reason(
+    edge_index: Any, x: Any, node_dim: int, is_weighted: bool, module: Module | None = None
+) -> Reason | None:
+    """Why a layer without a twin passes the messages of these features faster on PyG's path.
+
+    The `module`'s weights may show that its messages are wider than the features.
+    """
     x = x[0] if isinstance(x, (tuple, list)) and x else x
     if not (isinstance(x, Tensor) and is_open_to_choice(edge_index)):
         return None
     if not -x.dim() <= node_dim < x.dim() or not (x.is_cpu or x.is_cuda):
         return None
-    nodes = x.size(node_dim)
-    sizes = nodes, edge_index.size(1), x.numel() // max(nodes, 1), x.is_cuda
-    return (
-        None
-        if (weighted_sum_pays if is_weighted else edge_program_pays)(*sizes)
-        else Why.TOO_SMALL()
-    )
+    nodes, edges = x.size(node_dim), edge_index.size(1)
+    width = x.numel() // max(nodes, 1)
+    if is_weighted:
+        return None if weighted_sum_pays(nodes, edges, width, x.is_cuda) else Why.TOO_SMALL()
+    if module is not None and width < MIN_PROGRAM_WIDTH and edges >= MIN_WATCHED_EDGES:
+        matrices = (p for p in module.parameters() if not is_lazy(p) and p.dim() == 2)
+        width = max([width, *map(len, matrices)])
+    return None if edge_program_pays(nodes, edges, width, x.is_cuda) else Why.TOO_SMALL()
 
 
-# Recording and rewriting a layer's calls takes about a millisecond, which this many edges times
-# channels repay. With fewer edges a node, the work on the nodes would outweigh that on the edges.
-MIN_PROGRAM_ELEMENTS, MIN_PROGRAM_DEGREE = 1 << 18, 3.0
+# Recording and rewriting a layer's calls takes under a millisecond, which this many edges times
+# channels repay. Sorting a new graph takes as long as PyG's whole call on fewer channels.
+MIN_PROGRAM_ELEMENTS, MIN_PROGRAM_WIDTH = 1 << 18, 8
+
+# With fewer edges a node, the copies of the nodes' rows would outweigh the edges'.
+MIN_PROGRAM_DEGREE = 2
 
 # A module's calls are watched from this many edges, and for their products from this many rows.
 MIN_WATCHED_EDGES, MIN_WATCHED_ROWS = 2048, 4096
@@ -75,14 +86,12 @@ MIN_WATCHED_EDGES, MIN_WATCHED_ROWS = 2048, 4096
 # The values in a block's widest tensor. They fit a CPU's cache, and keep a GPU's launches few.
 CPU_BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS = 1 << 18, 1 << 24
 
-# Blocks make their products four times for torch's three, and the cache gives some of that back.
-BLOCKS_SHARE_OF_PRODUCTS = 0.65
-
 
 def edge_program_pays(nodes: int, edges: int, width: int, on_gpu: bool) -> bool:
     """Whether to defer a gather of `width` values an edge, rather than leave it to torch."""
-    least = MIN_GPU_ELEMENTS if on_gpu else MIN_PROGRAM_ELEMENTS
-    return edges * width >= least and edges >= MIN_PROGRAM_DEGREE * nodes
+    least = MIN_SPARSE_ELEMENTS if edges < MAX_SPARSE_DEGREE * nodes else MIN_PROGRAM_ELEMENTS
+    is_large = edges * width >= (MIN_GPU_ELEMENTS if on_gpu else least)
+    return is_large and width >= MIN_PROGRAM_WIDTH and edges >= MIN_PROGRAM_DEGREE * nodes
 
 
 def pays_on_nodes(nodes: int, edges: int) -> bool:
@@ -90,11 +99,9 @@ def pays_on_nodes(nodes: int, edges: int) -> bool:
     return 2 * edges >= 3 * nodes
 
 
-def blocks_pay(written: int, left: int, needs_grad: bool, on_gpu: bool) -> bool:
-    """Whether blocks cost no time, given an edge's multiplications before and after rewriting."""
-    return (
-        not on_gpu and left > 0 and (not needs_grad or left <= BLOCKS_SHARE_OF_PRODUCTS * written)
-    )
+def blocks_pay(has_products: bool, needs_grad: bool, on_gpu: bool) -> bool:
+    """Whether blocks cost no time. In training they make each product four times for three."""
+    return has_products and not needs_grad and not on_gpu
 
 
 def edges_in_a_block(width: int, device: torch.device) -> int:

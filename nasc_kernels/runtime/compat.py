@@ -56,6 +56,7 @@ REQUIRED = (
     "torch._C._is_fwd_grad_enabled",
     "torch._C._is_tracing",
     "torch._C._len_torch_dispatch_stack",
+    "torch._C._will_engine_execute_node",
     "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
     "torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack",
     "torch.autograd._unsafe_preserve_version_counter",
@@ -283,6 +284,13 @@ def _leave_modes() -> Iterator[None]:
 
 def outside_transforms() -> AbstractContextManager[Any]:
     return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+def is_awaited(node: Any) -> bool:
+    """Whether the backward pass that is running may need a gradient to reach this node."""
+    return node is not None and (
+        hasattr(node, "variable") or torch._C._will_engine_execute_node(node)
+    )
 
 
 def in_function_forward() -> bool:

@@ -196,7 +196,7 @@ def test_compare_goes_layer_by_layer():
         "x, e", {k: (zoo.make_layer(v, 24), "x, e -> x") for k, v in names.items()}
     )
     report = nk.compare(model, torch.randn(12, 24), small_graph())
-    assert report.layers == {"gin": 1, "gen": 2, "pna": 0} and report.gradient_difference < 1e-4
+    assert report.layers == {"gin": 1, "gen": 1, "pna": 0} and report.gradient_difference < 1e-4
     gin, gen, pna, advice = repr(report).splitlines()[-4:]
     assert gin == "fused: gin" and gen.startswith("partly fused: gen")
     assert gen.endswith(
