@@ -31,6 +31,9 @@ def test_example_learns_through_the_edges(name, monkeypatch, tmp_path):
     main = importlib.import_module(name).main
     with nk.record_calls() as calls:
         score = main()
-    assert calls.fused and not calls.fallbacks
+    if name == "mesh_simulator":  # Its edges' network is rewritten, and torch runs the result.
+        assert calls.programs and all(program.rewrites for program in calls.programs)
+    else:
+        assert calls.fused and not calls.fallbacks
     assert score > BOUNDS[name][0]
     assert main(use_edges=False) < BOUNDS[name][1]

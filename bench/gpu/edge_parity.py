@@ -23,8 +23,8 @@ def error_of(case: str, device: str) -> float:
     at_any_size = nk.use_backend("cpu" if device == "cpu" else "triton")
     with at_any_size, nk.record_calls() as calls:
         found = fused.step([grad.to(device, torch.float32) for grad in grads])
-    if not calls.fused:
-        raise RuntimeError(f"nothing was fused: {calls.fallbacks}")
+    if not calls.fused and not any(program.rewrites for program in calls.programs):
+        raise RuntimeError(f"it ran as written: {calls.fallbacks}")
     # Some gradients are zero but for rounding, as that of a bias before a batch norm.
     norms = torch.stack([each.norm() for each in expected])
     errors = torch.stack([(a.cpu() - b).norm() for a, b in zip(found, expected, strict=True)])

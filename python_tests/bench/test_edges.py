@@ -40,7 +40,7 @@ def test_contenders_are_compared_timed_and_weighed_without_our_product(tmp_path,
     assert OWN_PRODUCT.is_on and row["edges"] == 960
     stock, checkpointed, fused = records = row["contenders"].values()
     assert all(record["agrees"] and record["seconds"] > 0 for record in records)
-    assert fused["fused_calls"] and fused["kept_bytes"] < stock["kept_bytes"] < stock["peak_bytes"]
+    assert fused["rewrites"] and fused["kept_bytes"] < stock["kept_bytes"] < stock["peak_bytes"]
     assert checkpointed["kept_bytes"] == pytest.approx(4 * 24 * (80 + 960), abs=10_000)
 
 
@@ -58,7 +58,8 @@ def test_a_wrong_result_ends_the_run(wrong_fuse, capsys):
 def test_the_tables_give_ratios_to_stock_and_say_what_was_not_fused():
     stock = {"seconds": 3, "kept_bytes": 2**22, "peak_bytes": 2**23, "agrees": True}
     fused = {"seconds": 2, "kept_bytes": 2**20, "peak_bytes": 2**22, "agrees": True}
-    records = {"stock": stock, "fused": fused | {"fallbacks": ["a hook"]}}
+    fused |= {"fused_calls": 0, "rewrites": [], "fallbacks": ["a hook"]}
+    records = {"stock": stock, "fused": fused}
     speed, memory = edge_tables.tables([{"case": "mesh", "edges": 9, "contenders": records}])
     assert speed.rows == [["mesh", "9", "3,000", "1.50×"]] and "a hook" in speed.notes[0]
     assert memory.rows == [["mesh", "4.00 / 8.00", "0.25 / 0.50"]]

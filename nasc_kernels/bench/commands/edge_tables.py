@@ -27,10 +27,9 @@ def tables(rows: list[Row]) -> list[Table]:
         speed.rows.append([case, f"{row['edges']:,}", milliseconds(stock), *speeds])
         sizes = " / ".join(megabytes(stock, key) for key in _SIZES if key in stock)
         memory.rows.append([case, sizes, *(_shares(record, stock) for record in others)])
-        if reasons := records[FUSED].get("fallbacks"):
-            speed.notes.append(f"Not all of {case} is fused: {'; '.join(reasons)}.")
-        elif records[FUSED].get("fused_calls") == 0:
-            speed.notes.append(f"Nothing of {case} is fused.")
+        fused = records[FUSED]
+        if "failure" not in fused and not fused["fused_calls"] and not fused["rewrites"]:
+            speed.notes.append(" ".join([f"{case} ran as written.", *fused["fallbacks"]]))
     return [speed, memory]
 
 

@@ -60,7 +60,9 @@ def enter(case: str, problem: Problem, rivals: Collection[str] = ()) -> dict[str
             found = entry.step()
         compare(case, entry, _grouped(own, found, len(grads)), expected, entries.values())
         if entry.ours:
-            entry.record.update(fused_calls=calls.fused, fallbacks=sorted({*calls.fallbacks}))
+            entry.record["fused_calls"] = calls.fused
+            entry.record["rewrites"] = [each for p in calls.programs for each in p.rewrites]
+            entry.record["fallbacks"] = sorted({*calls.fallbacks})
         own.forward(call)  # It frees what a checkpoint's second pass has stored on the module.
         entry.record["kept_bytes"] = memory_use(partial(own.forward, call), device).kept
         entry.record["peak_bytes"] = memory_use(entry.step, device).peak
