@@ -32,6 +32,18 @@ def _seeded():
 
 
 @pytest.fixture
+def by_size():
+    """Costs choose the twins' routes, as they do for users."""
+
+
+@pytest.fixture(autouse=True)
+def _twins_on_kernels(request, monkeypatch):
+    """Most tests of the twins have toy graphs, and are about the kernels."""
+    if "by_size" not in request.fixturenames:
+        monkeypatch.setattr("nasc_kernels.routing.costs.twin_pays", lambda *_: True)
+
+
+@pytest.fixture
 def any_size():
     """Toy graphs take the kernels, as they do under a chosen back end."""
     with importlib.import_module("nasc_kernels").use_backend("cpu"):

@@ -42,7 +42,7 @@ def commands(page):
 
 
 @pytest.fixture
-def beside_the_examples(tmp_path, monkeypatch):
+def beside_the_examples(tmp_path, monkeypatch, by_size):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing, aggr
 
@@ -51,6 +52,8 @@ def run_forward(
         is_weighted: Whether its messages are weighted rows, which `propagate` fuses by itself.
         width: That of its messages, for a layer whose `propagate` is PyG's own.
     """
+    if is_weighted and args and _is_small_sum(module, args[0]):
+        return forward(module, *args, **kwargs)
     speaks = width is not None or not isinstance(module, MessagePassing)  # Else `propagate` does.
     edges, reason = 0, Why.COMPILING() if torch.compiler.is_compiling() else tracer_reason()
     if reason is None:
@@ -101,6 +104,24 @@ def is_opaque(module: Module) -> bool:
     return not any(map(stock_class, type(module).__mro__)) or pyg_only_reason(module) is not None
 
 
+def _is_small_sum(module: Module, x: Any) -> bool:
+    """A quick test for the calls of a weighted sum on which the full one would show."""
+    return (
+        type(x) is Tensor
+        and compat.is_plainly_eager(x)
+        and x.dim() == 2
+        and x.shape[0] < costs.MIN_WATCHED_ROWS
+        and backends.chosen() == backends.AUTO
+        and not wants_recompute(module)
+        and open_scope() is None
+    )
+
+
+def _has_wide_weights(module: Module) -> bool:
+    shapes = (each.shape for each in module.parameters() if not is_lazy(each))
+    return any(len(shape) == 2 and min(shape) >= costs.MIN_WATCHED_WEIGHT for shape in shapes)
+
+
 def _sizes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, Tensor | None, bool]:
     """The likely number of edges or 0, the first features, and whether the user chose the route."""
     given = [*args, *kwargs.values()]
@@ -128,6 +149,6 @@ def _is_worth(
         return False
     nodes = features.size(module.node_dim)
     if nodes >= costs.MIN_WATCHED_ROWS and features.is_cpu:
-        return True
+        return not is_weighted or _has_wide_weights(module)
     width = width or features.numel() // max(nodes, 1)
     return not is_weighted and costs.edge_program_pays(nodes, edges, width, features.is_cuda)

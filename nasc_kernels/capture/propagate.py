@@ -39,6 +39,7 @@ from nasc_kernels.routing.decision import (
 from nasc_kernels.routing.reasons import Reason, Why, record
 from nasc_kernels.routing.sharing import known_aggregate, report
 from nasc_kernels.runtime.checks import FLOATS
+from nasc_kernels.runtime.compat import part
 from nasc_kernels.runtime.records import Way
 from nasc_kernels.runtime.replay import as_in_forward
 
@@ -237,8 +238,9 @@ def _is_deferrable(gather: Gather, found: Arguments) -> bool:
 
 def _plain_reduction(conv: MessagePassing) -> Reduce | None:
     if type(conv).aggregate is MessagePassing.aggregate:
+        aggregation = part(conv, "aggr_module")
         for cls, how in _REDUCTIONS:
-            if acts_as(conv.aggr_module, cls) and type(conv.aggr_module).reduce is cls.reduce:
+            if acts_as(aggregation, cls) and type(aggregation).reduce is cls.reduce:
                 return how
     return None
 

@@ -26,7 +26,7 @@ from nasc_kernels.nn.twin import is_flipped, reversed_bipartite, takes_mean
 from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM, attend, in_pyg_order
 from nasc_kernels.routing.reasons import Reason, Why
 from nasc_kernels.routing.sharing import is_heard, report
-from nasc_kernels.routing.twins import NodeFeatures
+from nasc_kernels.routing.twins import NodeFeatures, size_reason
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import part
 from nasc_kernels.runtime.replay import as_in_forward
@@ -66,7 +66,9 @@ def attention_reason(
         is_one = edge_attr.shape[:1] == (1,)
         if is_one and isinstance(edge_index, Tensor) and edge_index.numel() != 2:
             return Why.BROADCAST("edge_attr")
-    return reversed_bipartite(conv, x, edge_index, size)
+    if size is not None or is_flipped(conv):
+        return reversed_bipartite(conv, x, edge_index, size)
+    return size_reason(x, edge_index, conv.heads * conv.out_channels)
 
 
 def _is_mean(fill: object) -> bool:

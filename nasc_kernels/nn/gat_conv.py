@@ -62,9 +62,11 @@ class GATConv(Stock):
         decision = decide(self, Stock, x, edge_index, reason)
         if decision.route is not Route.TWIN:
             edge_index, size = sized_for_pyg(self, decision.route, x, edge_index, size)
-            return through_pyg(
+            out = through_pyg(
                 decision, Stock.forward, self, x, edge_index, edge_attr, size, returns
             )
+            if out is not None:
+                return out
         sources, targets = sides(x)
         heads = (self.heads, self.out_channels)
         res = None if self.res is None or targets is None else project(self.res, targets)

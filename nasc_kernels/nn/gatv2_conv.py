@@ -50,7 +50,9 @@ class GATv2Conv(Stock):
         decision = decide(self, Stock, x, edge_index, reason)
         if decision.route is not Route.TWIN:
             edge_index, _ = sized_for_pyg(self, decision.route, x, edge_index)
-            return through_pyg(decision, Stock.forward, self, x, edge_index, edge_attr, returns)
+            out = through_pyg(decision, Stock.forward, self, x, edge_index, edge_attr, returns)
+            if out is not None:
+                return out
         sources, targets = sides(x)
         if targets is None:
             raise ValueError("x[1] is None, but GATv2Conv's score needs the targets' features")

@@ -37,18 +37,13 @@ class GCN2Conv(Stock):
     def _routed(
         self, x: Tensor, x_0: Tensor, edge_index: Edges, edge_weight: Tensor | None
     ) -> Tensor:
-        reason = self._own_reason(x, x_0) or gcn_reason(self, edge_index, edge_weight)
+        reason = self._own_reason(x, x_0) or gcn_reason(self, x, edge_index, edge_weight)
         decision = decide(self, Stock, x, edge_index, reason, reports=False)
         if decision.route is not Route.TWIN:
-            return through_pyg(
-                decision,
-                Stock.forward,
-                self,
-                x,
-                x_0,
-                gcn_edges_for_pyg(self, x, edge_index),
-                edge_weight,
-            )
+            edges = gcn_edges_for_pyg(self, x, edge_index)
+            out = through_pyg(decision, Stock.forward, self, x, x_0, edges, edge_weight)
+            if out is not None:
+                return out
         x, x_0 = densified(x), densified(x_0)
         matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, improved=False)
         rows, alpha = matrix.pattern.num_targets, float(self.alpha)

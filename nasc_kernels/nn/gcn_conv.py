@@ -9,7 +9,7 @@ from torch_geometric.typing import Adj, OptTensor
 from nasc_kernels.graph.pattern import Edges
 from nasc_kernels.nn.gcn_edges import gcn_edges_for_pyg, gcn_matrix, gcn_reason
 from nasc_kernels.nn.linear import project
-from nasc_kernels.nn.twin import stock_forward, through_pyg
+from nasc_kernels.nn.twin import is_for_size, scattered, stock_forward, through_pyg
 from nasc_kernels.ops.spmm import propagate
 from nasc_kernels.routing.decision import Route
 from nasc_kernels.routing.sharing import is_heard, known_aggregate, report
@@ -36,11 +36,15 @@ class GCNConv(Stock):
             return self._with_bias(project(self.lin, known))
         if not isinstance(x, Tensor):  # PyG's error says what to use for a pair.
             return Stock.forward(self, x, gcn_edges_for_pyg(self, x, edge_index), edge_weight)
-        reason = gcn_reason(self, edge_index, edge_weight)
+        reason = gcn_reason(self, x, edge_index, edge_weight, self.out_channels)
         decision = decide(self, Stock, x, edge_index, reason)
         if decision.route is not Route.TWIN:
             edge_index = gcn_edges_for_pyg(self, x, edge_index)
-            return through_pyg(decision, Stock.forward, self, x, edge_index, edge_weight)
+            is_sum = is_for_size(decision) and not self.normalize
+            forward = GCNConv._by_scatter if is_sum else Stock.forward
+            out = through_pyg(decision, forward, self, x, edge_index, edge_weight)
+            if out is not None:
+                return out
         matrix, dtype = gcn_matrix(self, x, edge_index, edge_weight, self.improved)
         x = project(part(self, "lin"), x)
         dtype, bias = torch.promote_types(dtype, x.dtype), part(self, "bias")
@@ -51,5 +55,9 @@ class GCNConv(Stock):
             dtype = torch.promote_types(dtype, bias.dtype)
         return propagate(x, matrix, bias=bias, out_dtype=dtype)
 
+    def _by_scatter(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None) -> Tensor:
+        h = scattered(self, project(part(self, "lin"), x), edge_index, x.size(0), edge_weight)
+        return self._with_bias(report(self, h))
+
     def _with_bias(self, out: Tensor) -> Tensor:
-        return out if self.bias is None else out + self.bias
+        return out if (bias := part(self, "bias")) is None else out + bias

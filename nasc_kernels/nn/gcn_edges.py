@@ -26,17 +26,27 @@ from nasc_kernels.graph.pattern import (
 )
 from nasc_kernels.nn.twin import is_flipped, takes_mean, unfused_adjacency
 from nasc_kernels.routing.reasons import Reason, Why
+from nasc_kernels.routing.twins import size_reason
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import gcn_cache_name
 
 
 def gcn_reason(
-    conv: MessagePassing, edge_index: Edges, edge_weight: Tensor | None
+    conv: MessagePassing,
+    x: Tensor,
+    edge_index: Edges,
+    edge_weight: Tensor | None,
+    width: int | None = None,
 ) -> Reason | None:
-    """The reasons to fall back that only these layers have."""
+    """The reasons to fall back that only these layers have. `width` is that of the messages."""
     if isinstance(edge_weight, Tensor) and edge_weight.is_complex():
         return Why.COMPLEX_WEIGHT()
-    return unfused_adjacency(conv, edge_index)
+    if reason := unfused_adjacency(conv, edge_index):
+        return reason
+    # PyG would cache unchecked edges, and give weights a gradient of NaN where a degree is zero.
+    if conv.normalize and (conv.cached or edge_weight is not None):
+        return None
+    return size_reason(x, edge_index, width, is_plain_sum=not conv.normalize)
 
 
 def gcn_edges_for_pyg(conv: MessagePassing, x: Tensor, edge_index: Edges) -> Edges:

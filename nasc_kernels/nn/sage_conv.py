@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.nn.conv.sage_conv import SAGEConv as Stock
 from torch_geometric.typing import Adj, OptPairTensor, Size, SparseTensor
@@ -12,7 +13,9 @@ from nasc_kernels.nn.linear import products_are_plain, project
 from nasc_kernels.nn.twin import (
     densified,
     is_flipped,
+    is_for_size,
     reversed_bipartite,
+    scattered,
     sides,
     sized_for_pyg,
     stock_forward,
@@ -25,10 +28,12 @@ from nasc_kernels.ops.skip import skip_args
 from nasc_kernels.ops.spmm import is_tiny, propagate
 from nasc_kernels.routing.decision import Route
 from nasc_kernels.routing.sharing import is_heard, known_aggregate, report
-from nasc_kernels.routing.twins import NodeFeatures, decide
+from nasc_kernels.routing.twins import NodeFeatures, decide, size_reason
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import is_traced, part
 from nasc_kernels.runtime.replay import as_in_forward
+
+_FEW_ROWS = 512  # Up to here a product's call takes longer than its arithmetic.
 
 
 class SAGEConv(Stock):
@@ -50,14 +55,17 @@ class SAGEConv(Stock):
             return self._normalised(self._linear(known, sides(x)[1]))
         reason = reversed_bipartite(self, x, edge_index, size)
         reason = reason or unfused_adjacency(self, edge_index)
+        if reason is None and size is None:
+            reason = size_reason(x, edge_index, is_plain_sum=True)
         decision = decide(self, Stock, x, edge_index, reason)
         if decision.route is not Route.TWIN:
             edge_index, size = sized_for_pyg(self, decision.route, x, edge_index, size)
-            return through_pyg(decision, Stock.forward, self, x, edge_index, size)
+            forward = SAGEConv._by_scatter if is_for_size(decision) else Stock.forward
+            out = through_pyg(decision, forward, self, x, edge_index, size)
+            if out is not None:
+                return out
         x_src, x_dst = sides(x)
-        if self.project and hasattr(self, "lin"):
-            x_src = self.lin(x_src).relu()
-        x_src = densified(x_src)
+        x_src = self._sources(x_src)
         sizing = None if is_adjacency(edge_index) else x_dst  # PyG broadcasts it beside `adj_t`.
         pattern, stored = read_edges(edge_index, x_src, sizing, size, is_flipped(self))
         weight = None if isinstance(edge_index, SparseTensor) else stored
@@ -74,6 +82,21 @@ class SAGEConv(Stock):
             )
         return self._normalised(out)
 
+    def _by_scatter(self, x: NodeFeatures, edge_index: Tensor, size: Sizes) -> Tensor:
+        x_src, x_dst = sides(x)
+        assert x_dst is not None
+        h = scattered(self, self._sources(x_src), edge_index, x_dst.size(0))
+        h, lin_l = report(self, h, may_change=False), part(self, "lin_l")
+        if self.root_weight and x_dst.layout == torch.strided and h.size(0) < _FEW_ROWS:
+            lin_r = part(self, "lin_r")
+            if products_are_plain(h, lin_l, lin_r):  # The second product adds the first.
+                out = functional.linear(h, part(lin_l, "weight"), part(lin_l, "bias"))
+                return self._normalised(torch.addmm(out, x_dst, part(lin_r, "weight").T))
+        return self._normalised(self._linear(h, x_dst))
+
+    def _sources(self, x: Tensor) -> Tensor:
+        return densified(self.lin(x).relu() if self.project and hasattr(self, "lin") else x)
+
     def _linear(self, h: Tensor, x_dst: Tensor | None) -> Tensor:
         out = project(part(self, "lin_l"), h)
         if self.root_weight and x_dst is not None:
@@ -81,7 +104,7 @@ class SAGEConv(Stock):
         return out
 
     def _normalised(self, out: Tensor) -> Tensor:
-        return torch.nn.functional.normalize(out, dim=-1) if self.normalize else out
+        return functional.normalize(out, dim=-1) if self.normalize else out
 
 
 def _is_one_op(

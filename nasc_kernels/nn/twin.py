@@ -21,18 +21,53 @@ from nasc_kernels.routing.twins import NodeFeatures
 from nasc_kernels.runtime.compat import part
 from nasc_kernels.runtime.nested import tensors_in
 
+_REFUSALS = (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+
 
 def through_pyg(
     decision: Decision, forward: Callable[..., Any], conv: MessagePassing, *args: Any
 ) -> Any:
-    """`forward(conv, *args)`, which is PyG's code, for a call that is off the twin's kernels."""
+    """`forward(conv, *args)`, which is PyG's code, for a call that is off the twin's kernels.
+
+    None if the call is here for its size alone and PyG refuses it. The twin then takes it after
+    all, since its errors name the cause, and it accepts a little more.
+    """
     assert decision.reason is not None
     match decision.route:
         case Route.EDGE_PROGRAM:
             return run_forward(conv, forward, args, {}, width=_message_width(conv, args))
+        case Route.STOCK if is_for_size(decision):
+            try:
+                out = forward(conv, *args)
+            except _REFUSALS:
+                return None
+            record(conv, decision.reason)
+            return out
         case _:
             record(conv, decision.reason)
             return forward(conv, *args)
+
+
+def is_for_size(decision: Decision) -> bool:
+    """Whether nothing but its size keeps the call off the twin's kernels."""
+    return decision.reason is not None and decision.reason.kind is Why.TOO_SMALL
+
+
+def scattered(
+    conv: MessagePassing, x: Tensor, edge_index: Tensor, nodes: int, weight: Tensor | None = None
+) -> Tensor:
+    """The operations of PyG's `propagate` without its Python, which is much of a small call."""
+    sources, targets = edge_index.unbind()[:: -1 if is_flipped(conv) else 1]
+    rows, targets = x.index_select(0, sources), targets.unsqueeze(1)
+    rows = rows if weight is None else weight.view(-1, 1) * rows
+    edges, width = rows.shape
+    if edges != targets.shape[0]:
+        raise ValueError(f"there are {edges} weights for one edge")
+    h = rows.new_zeros(nodes, width).scatter_add_(0, targets.expand(-1, width), rows)
+    if not takes_mean(conv):
+        return h
+    counts = h.new_zeros(nodes, 1).scatter_add_(0, targets, h.new_ones(edges, 1))
+    return h.div_(counts.clamp_(min=1))
 
 
 def _message_width(conv: MessagePassing, args: Any) -> int:

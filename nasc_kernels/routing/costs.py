@@ -22,11 +22,16 @@ from nasc_kernels.routing.reasons import Reason, Why
 # launches are what a GPU waits for.
 MIN_GPU_ELEMENTS = 1 << 24
 
-# Below this many edges times channels, the Python around a kernel takes longer than PyG's call.
-MIN_CPU_ELEMENTS = 1 << 15
+# On a CPU a sum's kernel must repay the Python around it, and each row of its pattern, out of the
+# edges times channels. With few edges a node, as in molecules, PyG loses less on each.
+MIN_TWIN_ELEMENTS, MIN_SUM_ELEMENTS, MIN_SPARSE_SUM_ELEMENTS = 1 << 16, 1 << 17, 1 << 18
+ELEMENTS_A_NODE, MAX_SPARSE_DEGREE = 8, 3.5
 
-# With this few edges a node, as in molecules, the messages are hardly larger than the features.
-MAX_SPARSE_DEGREE, MIN_SPARSE_ELEMENTS = 3.5, 1 << 21
+# With fewer channels, the sorted edges take more memory than PyG's messages.
+MIN_WIDTH = 4
+
+# Around loops, norms and a softmax PyG does so much that it wins only on many rows of few values.
+MIN_BARE_NODES, MAX_BARE_WIDTH, MAX_BARE_ELEMENTS_A_NODE = 1024, 7, 4
 
 _DENSE = (Tensor, EdgeIndex)
 
@@ -47,8 +52,19 @@ def weighted_sum_pays(nodes: int, edges: int, width: int, on_gpu: bool) -> bool:
     """Whether a kernel beats PyG's gather and scatter, for a layer without a twin."""
     if on_gpu:
         return edges * width >= MIN_GPU_ELEMENTS
-    is_sparse = edges < MAX_SPARSE_DEGREE * nodes
-    return edges * width >= (MIN_SPARSE_ELEMENTS if is_sparse else MIN_CPU_ELEMENTS)
+    least = MIN_SPARSE_SUM_ELEMENTS if edges < MAX_SPARSE_DEGREE * nodes else MIN_SUM_ELEMENTS
+    return width >= MIN_WIDTH and edges * width >= least + ELEMENTS_A_NODE * nodes
+
+
+def twin_pays(nodes: int, edges: int, width: int, on_gpu: bool, is_plain_sum: bool) -> bool:
+    """Whether a twin's kernel beats PyG, which for a plain sum only gathers and scatters."""
+    elements = edges * width
+    if on_gpu:  # A twin spends less of the host's time than another layer does.
+        return not is_plain_sum or elements >= MIN_GPU_ELEMENTS // 2
+    if is_plain_sum:
+        return width >= MIN_WIDTH and elements >= MIN_TWIN_ELEMENTS + ELEMENTS_A_NODE * nodes
+    is_bare = width <= MAX_BARE_WIDTH and elements <= MAX_BARE_ELEMENTS_A_NODE * nodes
+    return nodes < MIN_BARE_NODES or not is_bare
 
 
 def too_small_reason(
@@ -76,12 +92,14 @@ def too_small_reason(
 # Recording and rewriting a layer's calls takes under a millisecond, which this many edges times
 # channels repay. Sorting a new graph takes as long as PyG's whole call on fewer channels.
 MIN_PROGRAM_ELEMENTS, MIN_PROGRAM_WIDTH = 1 << 18, 8
+MIN_SPARSE_ELEMENTS = 1 << 21  # The same under `MAX_SPARSE_DEGREE`.
 
 # With fewer edges a node, the copies of the nodes' rows would outweigh the edges'.
 MIN_PROGRAM_DEGREE = 2
 
 # A module's calls are watched from this many edges, and for their products from this many rows.
 MIN_WATCHED_EDGES, MIN_WATCHED_ROWS = 2048, 4096
+MIN_WATCHED_WEIGHT = 32  # A product with fewer rows or columns of weights stays with torch.
 
 # The values in a block's widest tensor. They fit a CPU's cache, and keep a GPU's launches few.
 CPU_BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS = 1 << 18, 1 << 24

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
 
 from nasc_kernels.graph.pattern import Edges, adjacency_reason, is_adjacency
+from nasc_kernels.routing import costs
 from nasc_kernels.routing.decision import (
     Decision,
     Route,
@@ -23,7 +25,15 @@ from nasc_kernels.routing.decision import (
 from nasc_kernels.routing.reasons import Reason, Why
 from nasc_kernels.routing.sharing import is_heard
 from nasc_kernels.runtime.checks import FLOATS
-from nasc_kernels.runtime.compat import is_plainly_eager, part
+from nasc_kernels.runtime.compat import (
+    in_autocast,
+    in_capture,
+    in_transform,
+    is_plainly_eager,
+    is_traced,
+    part,
+    version_of,
+)
 from nasc_kernels.runtime.replay import as_in_forward
 
 NodeFeatures = Tensor | Sequence[Tensor | None]  # Of all nodes, or of the sources and the targets.
@@ -32,6 +42,7 @@ DRIVERS = ("propagate", "edge_updater")
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 _STEPS_OF_ANY_LAYER = ("message", "aggregate", "update")
 _ON_KERNELS = Decision(Route.TWIN)
+_last_in_range: list[tuple[weakref.ref[Tensor], object] | None] = [None]
 
 
 def decide(
@@ -73,6 +84,48 @@ def _by_call(
     if own_reason is not None:
         return Decision(Route.STOCK, own_reason)
     return _ON_KERNELS if reports or not is_heard(conv) else _as_any_layer(conv, Why.HEARD())
+
+
+def size_reason(
+    x: NodeFeatures, edge_index: Edges, width: int | None = None, is_plain_sum: bool = False
+) -> Reason | None:
+    """Why a twin that gathers `width` values an edge, or else those of `x`, is faster in PyG.
+
+    Only the commonest inputs are weighed. Half precision stays, since the kernels sum it in fp32.
+    """
+    x_src, x_dst = x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
+    if not (isinstance(x_src, Tensor) and isinstance(x_dst, Tensor)) or is_traced(x_src):
+        return None
+    if type(edge_index) is not Tensor or not x_src.dim() == x_dst.dim() == edge_index.dim() == 2:
+        return None
+    (sources, channels), targets, on_gpu = x_src.shape, x_dst.shape[0], not x_src.is_cpu
+    sizes = max(sources, targets), edge_index.shape[1], channels if width is None else width
+    if costs.twin_pays(*sizes, on_gpu, is_plain_sum) or not costs.is_open_to_choice(edge_index):
+        return None
+    if x_src.itemsize < 4 or in_autocast(x_src):
+        return None
+    if edge_index.dtype != torch.int64 or edge_index.shape[0] != 2:
+        return None
+    return None if on_gpu and not _is_in_range(edge_index, sources, targets) else Why.TOO_SMALL()
+
+
+def _is_in_range(edge_index: Tensor, sources: int, targets: int) -> bool:
+    """On a GPU, PyG's gather would meet a bad index with an assertion that ends the process.
+
+    A model's layers share one look. After a write that torch does not count, they are as stock.
+    """
+    if in_capture(edge_index) or in_transform() or edge_index.is_meta or not edge_index.numel():
+        return False
+    state, last = (version_of(edge_index), sources, targets), _last_in_range[0]
+    if last is not None and last[0]() is edge_index and last[1] == state:
+        return True
+    bounds = edge_index.new_empty(2, 2)
+    torch.aminmax(edge_index, dim=1, out=bounds.unbind())
+    lowest, highest = bounds.tolist()
+    if min(lowest) < 0 or highest[0] >= sources or highest[1] >= targets:
+        return False
+    _last_in_range[0] = None if state[0] is None else (weakref.ref(edge_index), state)
+    return True
 
 
 def by_layer(conv: MessagePassing, base: type) -> Decision | None:

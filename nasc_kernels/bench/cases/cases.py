@@ -42,9 +42,9 @@ def make_case(layer: str, graph: Workload, shape: Shape) -> Case:
     case = Case(layer, graph, shape)
     LAYERS[layer](case)
     case.modules.to(shape.device, shape.dtype)
-    if shape.device.type == "cuda":  # These cases measure the kernels, at whatever size.
-        prepare = case.contenders[FUSED]
-        case.contenders[FUSED] = lambda: nk.use_backend("triton")(prepare())
+    if shape.device.type in ("cpu", "cuda"):  # These cases measure the kernels, at whatever size.
+        prepare, backend = case.contenders[FUSED], "cpu" if shape.device.type == "cpu" else "triton"
+        case.contenders[FUSED] = lambda: nk.use_backend(backend)(prepare())
     case.contenders = {
         name: case.contenders[name] for name in CONTENDERS if name in case.contenders
     }
