@@ -25,9 +25,9 @@ NASC_INLINE void in_fours(Use use) {
   if constexpr (N > kFirst + 4) in_fours<N, kFirst + 4>(use);
 }
 
-// The state is four vectors a head: partial sums of p dp and of p, the partial sums of p that would
-// move the pivot, and the pivot. Then come the sums of p dp and of p where s is 1. A row's ds add
-// up to zero, so V = (1 - slope) (the first sum - D times the second).
+// The state is four vectors a head: partial sums of p dp and of p, the p that would move the pivot,
+// and the pivot. Then come the sums of p dp and of p where s is 1. A row's ds add up to zero, so
+// V = (1 - slope) (the first sum - D times the second).
 template <class T, Score kScore>
 class ByTarget : public Tile<T, kScore> {
   using Base = Tile<T, kScore>;
@@ -50,7 +50,7 @@ class ByTarget : public Tile<T, kScore> {
     clear(state, in_.heads * kOfHead + 2 * span_);
     const T* grad = grad_.read(row);
     this->for_each_tile(row, begin, end, [&](auto n) {
-      add_tile<decltype(n)::value>(grad, state, this->first_ == begin);
+      add_tile<decltype(n)::value>(grad, state, (this->first_ - begin) / W);
     });
   }
 
@@ -119,7 +119,7 @@ class ByTarget : public Tile<T, kScore> {
   }
 
   template <int N>
-  void add_tile(const T* grad, T* state, bool is_first) {
+  void add_tile(const T* grad, T* state, Index tile) {
     const Index heads = in_.heads, head = layout_.head;
     const T* grad_weights = static_cast<const T*>(a_.grad_weights.data);
     T *p_lanes = lanes_.get(), *pdp_lanes = p_lanes + heads * W, *signs = pdp_lanes + heads * W;
@@ -132,23 +132,34 @@ class ByTarget : public Tile<T, kScore> {
     }
     for (Index h = 0, at = 0; h < heads; ++h, at += W) {
       const T* stat = stats(this->row_, h);
-      const Vec<T> score = load(p_lanes + at);
-      const Vec<T> p = where(this->valid_, exp_of_negative(score - stat[0]) * (1 / stat[1]));
-      Vec<T> dp = load(pdp_lanes + at);
-      if (grad_weights) dp += this->by_id(grad_weights, h);
-      dp = this->dropped(h, dp);
+      const Vec<T> p = exp_of_negative(load(p_lanes + at) - stat[0]) * (1 / stat[1]);
+      store(p_lanes + at, where(this->valid_, p));
+    }
+    for (Index h = 0, at = 0; (grad_weights || in_.dropout.on) && h < heads; ++h, at += W) {
+      const Vec<T> dp = load(pdp_lanes + at);
+      store(pdp_lanes + at,
+            this->dropped(h, grad_weights ? dp + this->by_id(grad_weights, h) : dp));
+    }
+    for (Index h = 0, at = 0; tile == 0 && h < heads; ++h, at += W) {
+      const Vec<T> p = load(p_lanes + at), all = lane_sum(p);
+      const Vec<T> sum = lane_sum(where(this->valid_, p * load(pdp_lanes + at)));
+      store(state + h * kOfHead + kPivot, where(all != 0, sum / all));
+      store(state + h * kOfHead + kBar, T(4) * all);
+    }
+    for (Index h = 0, at = 0; h < heads; ++h, at += W) {
       T* own = state + h * kOfHead;
-      const Vec<T> total = load(own + kTotal) + p;
-      if (to_bits<T>(total > load(own + kBar))) {
-        const Vec<T> all = lane_sum(total);
-        const Vec<T> pivot = lane_sum(moment(own) + where(this->valid_, p * dp)) / all;
-        is_first ? store(own + kPivot, pivot) : move_pivot(state, h, pivot);
-        store(own + kBar, fma(all, splat(T(3) / W), total));
+      const Vec<T> p = load(p_lanes + at), dp = load(pdp_lanes + at),
+                   total = load(own + kTotal) + p;
+      // Unlike a test of the summed weights, a fixed plan is predicted. A heavy edge adds a move.
+      if (tile && (tile == 4 || tile == 16 || to_bits<T>(p > load(own + kBar)))) {
+        const Vec<T> all = lane_sum(total),
+                     sum = lane_sum(moment(own) + where(this->valid_, p * dp));
+        move_pivot(state, h, where(all != 0, sum / all));
+        store(own + kBar, T(4) * all);
       }
       const Vec<T> pdp = where(this->valid_, p * (dp - load(own + kPivot)));
       store(own, load(own) + pdp), store(own + kTotal, total);
       if constexpr (kV2) {
-        store(p_lanes + at, p);
         store(pdp_lanes + at, pdp);
       } else {
         const Mask<T> positive = Mask<T>(load(signs + at));
