@@ -30,7 +30,8 @@ _REDUCTIONS: dict[object, Reduce] = {"sum": "sum", "mean": "mean", "amax": "max"
 
 def is_worth(scope: Scope, nodes: int, edges: int, width: int, like: Tensor) -> bool:
     """Whether to defer a tensor of this size. If not, the scope's account says why."""
-    if width < scope.least_width or like.is_meta or edges < nodes:
+    is_selection = edges < nodes and scope.program.account.obstacle is None
+    if width < scope.least_width or like.is_meta or is_selection:
         reason = Why.FEW_COLUMNS()
     elif not (scope.is_forced or edge_program_pays(nodes, edges, width, like.is_cuda)):
         reason = Why.TOO_SMALL()

@@ -1,17 +1,16 @@
-"""The expressions that the messages' kernels take, and the calls of those kernels."""
+"""From a matched expression to the call of a kernel."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from nasc_kernels.backends.interface import ACTIVATIONS, Messages, cast, wide_dtype
-from nasc_kernels.edges.expression import NARROW, Expr, Index
+from nasc_kernels.backends.interface import Messages, cast, wide_dtype
+from nasc_kernels.edges.expression import Expr
+from nasc_kernels.edges.matching import Match, Operand, full_shape
 from nasc_kernels.edges.schedule import wide_product
 from nasc_kernels.graph import Graph
 from nasc_kernels.graph.pattern import Pattern
@@ -22,100 +21,14 @@ from nasc_kernels.ops.messages import Reduce, reduce_messages
 from nasc_kernels.runtime.checks import FLOATS
 from nasc_kernels.runtime.compat import in_capture
 
-Operand = Expr | Tensor | float
-Seen = Callable[[Expr], Expr]  # Gives the leaf that holds an expression's tensor, if there is one.
 Compute = Callable[[Expr], Expr]  # Gives that leaf, and computes the tensor if it must.
 
 _FP32 = torch.finfo(torch.float32)
-
-
-@dataclass(eq=False)
-class Match:
-    """`root` as `act(src[j] ± dst[i] ± term) gate weights`, made from left to right.
-
-    A row is then cut into `fold` pieces, which are summed.
-
-    Attributes:
-        ends: The gathers in the sum, each with its sign.
-        term: What else is added, with its sign and the sum that broadcasts it.
-        weights: The products and quotients, from the first to be made, with their factors.
-        steps: Those that the kernel makes, from the root, and whether each rounds as in torch.
-    """
-
-    root: Expr
-    target: Index
-    seen: Seen
-    source: Index | None = None
-    ends: list[tuple[Expr, int]] = field(default_factory=list)
-    term: tuple[Operand, int, Expr] | None = None
-    act: Expr | None = None
-    gate: tuple[Operand, Expr] | None = None
-    weights: list[tuple[Operand, Expr]] = field(default_factory=list)
-    fold: int = 1
-    steps: list[tuple[Expr, bool]] = field(default_factory=list)
-
-    @property
-    def rounded(self) -> list[Expr]:
-        """The steps whose values may differ from torch's in their last digits."""
-        last = max((at for at, (_, is_exact) in enumerate(self.steps) if not is_exact), default=-1)
-        return [step for step, _ in self.steps[: last + 1]]
-
-    @property
-    def projected(self) -> Expr | None:
-        """The term, if it is a linear map of a few features, which the kernels make in passing."""
-        x = self.term and self.term[0]
-        is_linear = isinstance(x, Expr) and x.name == "linear" and len(x.shape) == 2
-        if not isinstance(x, Expr) or not is_linear or x.args[0].width > NARROW:
-            return None
-        return x if self.term is not None and x.width == self.term[2].width else None
-
-    @property
-    def wide_term(self) -> Expr | None:
-        """The term, if a kernel must read it whole."""
-        if self.term is None or not isinstance(x := self.term[0], Expr) or self.projected:
-            return None
-        return x if x.width == self.term[2].width else None
-
-
-def matched(root: Expr, target: Index, seen: Seen, may_fold: bool = False) -> Match | None:
-    """How a kernel would make the root's rows. Whatever has no place in that becomes the term."""
-    match = Match(root, target, seen)
-    x = _peeled(match, root)
-    if (
-        x.name == "sum"
-        and may_fold
-        and x.axis == 0
-        and _summed_dim(x) == 1 < len(x.args[0].shape) - 1
-    ):
-        match.steps.append((x, False))
-        match.fold, x = x.args[0].shape[1], _peeled(match, x.args[0])
-    while (pair := _weighted(x)) is not None:
-        match.weights.insert(0, (pair[1], x))
-        x = _taken(match, x, pair[0], is_exact=x.name == "mul")
-    if len(match.weights) > 1:
-        match.steps.append((match.weights[1][1], False))
-    if x.name == "mul" and (pair := _gated(match, x)) is not None:
-        match.gate = pair[1], x
-        x = _taken(match, x, pair[0], is_exact=True)
-    if x.name in ACTIVATIONS and len(x.args) == 1:
-        match.act = x
-        x = _taken(match, x, x.args[0], is_exact=x.name.endswith("relu"))
-    if not _take_sum(match, x):
-        match.term = x, 1, x
-    if (projected := match.projected) is not None:
-        match.steps.append((projected, False))
-    gate = match.gate and match.gate[0]
-    gathers = [each for each, _ in match.ends] + [gate] * isinstance(gate, Expr)
-    others = {each.end for each in gathers if isinstance(each, Expr)} - {target}
-    match.source = others.pop() if len(others) == 1 else None
-    wide = match.wide_term
-    is_worth = gathers or projected or (match.act and wide is not None and wide.name == "rows")
-    is_float = all(each.dtype in FLOATS for each in (root, *(end for end, _ in match.ends)))
-    return match if is_worth and is_float and not others else None
+_MODERATE_ROW, _MODERATE_WEIGHT = 2.0**40, 2.0**10
 
 
 def operands_of(match: Match, pattern: Pattern, compute: Compute) -> Messages | None:
-    """The kernel's operands as matrices, unless the weights would leave fp32's range together."""
+    """The kernel's operands as matrices, unless its order of factors could leave fp32's range."""
     root, edges = match.root, match.root.edges
     dtypes = [root.dtype, *(end.dtype for end, _ in match.ends)]
     inner = torch.float64 if torch.float64 in dtypes else root.dtype
@@ -174,9 +87,10 @@ def operands_of(match: Match, pattern: Pattern, compute: Compute) -> Messages | 
     if match.act is not None:
         act, slope = match.act.name, float(match.act.kwargs.get("negative_slope", 0.01))
     edge = edge if edge is None or proj is not None else cast(edge, inner)
-    return Messages(
+    inputs = Messages(
         src, sides.get(True), edge, proj, gate, weight, gate_end is not match.target, act, slope
     )
+    return inputs if not match.is_reordered or _is_moderate(inputs) else None
 
 
 def reduced(match: Match, inputs: Messages, pattern: Pattern, how: Reduce) -> Tensor:
@@ -217,18 +131,6 @@ def by_edge(match: Match, inputs: Messages) -> Tensor:
     return reduced(match, apart, Pattern(Graph(each, edges), edges, edges, False, "keep"), "sum")
 
 
-def dot_operands(expr: Expr, seen: Seen) -> tuple[Expr, Expr] | None:
-    """The two gathers, if the expression sums their product over its last dimension."""
-    if expr.name != "sum" or _summed_dim(expr) != len(expr.args[0].shape) - 1:
-        return None
-    both = seen(expr.args[0])
-    if both.name != "mul" or both.kwargs or both.dtype not in FLOATS or len(both.operands) != 2:
-        return None
-    a, b = map(seen, both.operands)
-    is_pair = a.name == b.name == "gather" and a.end is not b.end
-    return (a, b) if is_pair and a.shape == b.shape else None
-
-
 def dotted(expr: Expr, of_source: Expr, of_target: Expr, pattern: Pattern) -> Tensor:
     def by_head(end: Expr) -> Tensor:
         held = end.args[0]
@@ -255,108 +157,26 @@ def from_rows(rows: Tensor, shape: Sequence[int], axis: int) -> Tensor:
     return tensor.movedim(0, axis).contiguous() if axis else tensor
 
 
-def _peeled(match: Match, x: Expr) -> Expr:
-    """The expression without the steps that leave each row's values as they are."""
-    while (x := match.seen(x)).name in ("reshape", "round", "widen"):
-        match.steps += [(x, False)] * (x.name == "round")
-        x = x.args[0]
-    return x
-
-
-def _taken(match: Match, step: Expr, operand: Expr, is_exact: bool) -> Expr:
-    """Note that the kernel makes this step, and go on to its operand."""
-    match.steps.append((step, is_exact and step.dtype == wide_dtype(step.dtype)))
-    return _peeled(match, operand)
-
-
-def _summed_dim(x: Expr) -> int | None:
-    dim = x.args[1] if len(x.args) > 1 else x.kwargs.get("dim")
-    return dim % len(x.args[0].shape) if type(dim) is int and "dtype" not in x.kwargs else None
-
-
-def _sides(x: Expr, names: tuple[str, ...]) -> list[tuple[Expr, Any, bool]]:
-    """Each way to see a plain binary step as (a full operand, the other, whether in that order)."""
-    if x.name not in names or x.kwargs or len(x.args) != 2 or x.dtype not in FLOATS:
-        return []
-    if any(getattr(each, "dtype", x.dtype).is_complex for each in x.args):
-        return []
-    first, second = x.args
-    ways = [(first, second, True), (second, first, False)]
-    return [way for way in ways if isinstance(way[0], Expr) and way[0].shape == x.shape]
-
-
-def _full_shape(operand: Operand, step: Expr) -> list[int]:
-    """The operand's shape, broadcast so that each value holds for one equal piece of a row."""
-    own = getattr(operand, "shape", ())
-    shape = [1] * (len(step.shape) - len(own)) + list(own)
-    last = max((d for d, size in enumerate(shape) if size != 1 and d != step.axis), default=-1)
-    return [step.shape[d] if d < last and d != step.axis else size for d, size in enumerate(shape)]
-
-
-def _pieces(operand: Operand, step: Expr) -> int:
-    shape = _full_shape(operand, step)
-    return math.prod(shape) // shape[step.axis]
-
-
 def _by_piece(value: Tensor | float, step: Expr) -> Tensor:
     """`[1 or edges, pieces]`, in the dtype in which torch's step would take the value."""
     if not isinstance(value, Tensor):
         return torch.full((1, 1), value, dtype=wide_dtype(step.dtype), device=step.device)
     if not value.is_floating_point() or value.device != step.device:
         value = value.to(step.device, step.dtype if step.dtype in FLOATS else None)
-    shape = _full_shape(value, step)
+    shape = full_shape(value, step)
     return as_rows(value if list(value.shape) == shape else value.expand(shape), step.axis)
 
 
-def _weighted(x: Expr) -> tuple[Expr, Operand] | None:
-    """The rows and their weight, if that has fewer values than a row or only one."""
-    for rows, weight, is_first in _sides(x, ("mul", "div")):
-        is_narrow = _pieces(weight, x) < x.width or (x.width == 1 and rows.name != "rows")
-        if is_narrow and (is_first or x.name == "mul"):
-            return rows, weight
-    return None
-
-
-def _gated(match: Match, x: Expr) -> tuple[Expr, Operand] | None:
-    """The rest and its gate: one end's rows, by preference the target's, or a shared row."""
-    found: list[tuple[Expr, Operand]] = []
-    for rest, gate, _ in _sides(x, ("mul",)):
-        if isinstance(gate, Tensor) or (gate := _gather_in(match, gate, x)) is not None:
-            found.insert(0 if getattr(gate, "end", None) is match.target else 2, (rest, gate))
-    return found[0] if found else None
-
-
-def _gather_in(match: Match, operand: Operand, step: Expr) -> Expr | None:
-    if not isinstance(operand, Expr) or operand.shape != step.shape:
-        return None
-    inner = _peeled(match, operand)
-    return inner if inner.name == "gather" and inner.dtype in FLOATS else None
-
-
-def _ends_in(match: Match, x: Expr) -> list[tuple[Expr, int]]:
-    """The signed gathers, if the expression is one, or the sum or difference of both ends'."""
-    if x.name == "gather":
-        return [(x, 1)]
-    if _sides(x, ("add", "sub")):
-        a, b = (_gather_in(match, each, x) for each in x.args)
-        if a is not None and b is not None and (a.end is match.target) != (b.end is match.target):
-            _taken(match, x, a, is_exact=True)
-            return [(a, 1), (b, -1 if x.name == "sub" else 1)]
-    return []
-
-
-def _take_sum(match: Match, x: Expr) -> bool:
-    """Only in the kernels' order: the two ends meet first, and then the term."""
-    match.ends = _ends_in(match, x)
-    for full, other, is_first in [] if match.ends else _sides(x, ("add", "sub")):
-        if ends := _ends_in(match, _peeled(match, full)):
-            signs = (1, 1) if x.name == "add" else (1, -1) if is_first else (-1, 1)
-            is_full = isinstance(other, Expr) and other.shape == x.shape
-            term = _taken(match, x, other if is_full else full, is_exact=True)
-            match.ends = [(end, sign * signs[0]) for end, sign in ends]
-            match.term = term if is_full else other, signs[1], x
-            break
-    return bool(match.ends)
+@torch.no_grad()
+def _is_moderate(inputs: Messages) -> bool:
+    """Whether the factors stay within fp32's range in any order."""
+    *rows, weight = inputs[:6]
+    if weight is None or in_capture(weight):
+        return False
+    bounds = [(t, _MODERATE_ROW) for t in rows if t is not None] + [(weight, _MODERATE_WEIGHT)]
+    return bool(
+        torch.stack([torch.stack(t.aminmax()).abs().max() <= most for t, most in bounds]).all()
+    )
 
 
 def _joint_weight(factors: list[tuple[Tensor, str]]) -> Tensor | None:

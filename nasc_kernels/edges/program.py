@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.backends.interface import ACTIVATIONS
-from nasc_kernels.edges import lowering, statistics
+from nasc_kernels.edges import lowering, matching, statistics
 from nasc_kernels.edges.expression import NARROW, Expr, Held, Index, ordered, rows
 from nasc_kernels.edges.recomputed import Recomputed, Sink
 from nasc_kernels.edges.reductions import averaged, linear_after_sum, reduce_real
@@ -189,7 +189,7 @@ class Program:
         return self._known.get(expr, expr)
 
     def _rows(self, root: Expr, reused: Sequence[Expr]) -> Tensor:
-        if (ends := lowering.dot_operands(root, self._seen)) is not None:
+        if (ends := matching.dot_operands(root, self._seen)) is not None:
             assert ends[0].end is not None and ends[1].end is not None
             pattern = self._patterns(ends[0].end, ends[1].end)
             if pattern is not None:
@@ -251,7 +251,7 @@ class Program:
             record_fused()
 
     def _on_kernel(self, root: Expr, index: Index, how: Reduce, is_last_use: bool) -> Tensor | None:
-        match = lowering.matched(root, index, self._seen, may_fold=how in ("sum", "mean"))
+        match = matching.matched(root, index, self._seen, may_fold=how in ("sum", "mean"))
         if match is None or any(step in self._by_torch for step in match.rounded):
             return None
         if self.recompute and (match.wide_term or (match.rounded and not is_last_use)):
@@ -282,7 +282,7 @@ class Program:
         for expr in ordered([root], self._known) if self._on_kernels else ():
             if expr in self._known or (index := self._on_kernels.get(expr)) is None:
                 continue
-            match = lowering.matched(expr, index, self._seen, may_fold=True)
+            match = matching.matched(expr, index, self._seen, may_fold=True)
             pattern = match and self._patterns(match.source, index)
             inputs = match and pattern and lowering.operands_of(match, pattern, self._computed)
             if match and inputs:

@@ -201,6 +201,7 @@ ON_A_KERNEL = {
     "joined edges": lambda s, i, j, e, w, n: F.silu(s.two(torch.cat([j, e], 1))) * i,
     "gated": lambda s, i, j, e, w, n: torch.sigmoid(i + j + e) * s.lin(j) * w[:, None],
     "few features": lambda s, i, j, e, w, n: (j + s.scale - s.few(e[:, :2])).tanh() * s.scale,
+    "weight first": lambda s, i, j, e, w, n: w[:, None] * (i + j).sigmoid() * (s.lin(j) * 2),
     "filter": lambda s, i, j, e, w, n: j * e,
     "filter of few": lambda s, i, j, e, w, n: s.few(e[:, :2]) * j,
     "shifted": lambda s, i, j, e, w, n: (w[:, None] - j).relu(),

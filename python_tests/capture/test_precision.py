@@ -75,6 +75,7 @@ MESSAGES = {
     "an end twice": lambda s, i, j, e, w: j - i + j.tanh(),
     "projected features": lambda s, i, j, e, w: (j - i + s.few(w.type_as(j))).tanh(),
     "gated": lambda s, i, j, e, w: (i - j).sigmoid() * s.lin(j) * w[:, :1],
+    "weight first": lambda s, i, j, e, w: w[:, :1] * (i + j).tanh() * j,
     "filter": lambda s, i, j, e, w: j * e,
     "a weight, then a filter": lambda s, i, j, e, w: j * w[:, :1] * e,
     "weights": lambda s, i, j, e, w: j * w[:, :1] * w[:, 1:2] * 3,

@@ -52,7 +52,10 @@ def test_other_aggregations(name, any_size):
     layer = Square(name, aggr="mul")
     with nk.record_calls() as record:
         torch.testing.assert_close(layer(*args), layer.stock()(*args))
-    assert record.fused == 0 and record.fallbacks[-1].startswith(f"{name}: scatter_reduce_ is not")
+    assert (
+        record.fused == 0
+        and ("takes sum" if name == "GATv2Conv" else "scatter_reduce_ is") in record.fallbacks[-1]
+    )
 
 
 @pytest.mark.parametrize("name", ["GCNConv", "GCN2Conv", "NASCConv"])
