@@ -91,10 +91,9 @@ class Program:
 
     def __init__(self, patterns: Patterns, recompute: bool) -> None:
         self.recompute, self.account, self._patterns = recompute, Account(), patterns
-        self._known: WeakKeyDictionary[Expr, Expr] = (
-            WeakKeyDictionary()
-        )  # Leaves, by what they hold.
-        self._spare: WeakKeyDictionary[Expr, Expr] = WeakKeyDictionary()  # The same, never saved.
+        # The leaves that hold computed expressions. Backward never saves a spare one.
+        self._known: WeakKeyDictionary[Expr, Expr] = WeakKeyDictionary()
+        self._spare: WeakKeyDictionary[Expr, Expr] = WeakKeyDictionary()
         self._rewritten: WeakKeyDictionary[Expr, tuple[list[Expr], Expr | None]]
         self._rewritten = WeakKeyDictionary()
         # The steps that a kernel has rounded in its own way, by its target; and torch's.
