@@ -32,7 +32,8 @@ _LIKE: dict[Function, tuple[Function, str]] = {
 _NEW = frozenset(named("new_zeros new_ones new_empty new_full new_tensor"))
 _STARTS = frozenset([*indexing.GATHERS, functional.linear])
 # With `recompute`, a real tensor's first costly step starts an expression too.
-_NO_STARTS = "reshape expand __getitem__ detach transpose permute movedim split chunk unbind to"
+_NO_STARTS = """reshape expand __getitem__ detach transpose permute movedim split chunk unbind to
+contiguous"""  # These may give the tensor's own memory.
 _COSTLY = frozenset(f for f, name in NAMES.items() if name not in _NO_STARTS.split())
 _STARTS_TO_RECOMPUTE = _STARTS | _COSTLY | {functional.dropout}
 
@@ -52,19 +53,15 @@ class Deferral(TorchFunctionMode):
         kwargs, scope, has_stand_ins = kwargs or {}, self._scope, StandIn in types
         if function in calls.METADATA:
             return function(*args, **kwargs)
-        if has_stand_ins and (function == calls.LAYOUT or compat.resets_hooks(function, args)):
+        if (has_stand_ins and function == calls.LAYOUT) or compat.resets_hooks(function, args):
             return function(*args, **kwargs)
         if (has_stand_ins or function in self._starts) and args and scope.may_defer():
             with scope.working():
                 result = _deferred(scope, function, args, kwargs)
             if result is not None:
                 return result
-        if (
-            function is functional.linear
-            and not kwargs
-            and not has_stand_ins
-            and args[1].dim() == 2
-        ):
+        is_product = function is functional.linear and not (kwargs or has_stand_ins or scope.pauses)
+        if is_product and is_plain(args[1]) and args[1].dim() == 2:
             return linear(*args)
         if not has_stand_ins and not calls.written_by(function, args, kwargs):
             return function(*args, **kwargs)

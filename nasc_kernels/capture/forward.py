@@ -14,7 +14,7 @@ from torch_geometric.nn import MessagePassing, aggr
 
 from nasc_kernels import backends
 from nasc_kernels.capture.scope import Scope
-from nasc_kernels.capture.session import captured, open_scope, wants_recompute
+from nasc_kernels.capture.session import EXCLUDED, captured, open_scope, wants_recompute
 from nasc_kernels.graph.lending import is_lent
 from nasc_kernels.routing import costs
 from nasc_kernels.routing.decision import pyg_only_reason, tracer_reason, transform_reason
@@ -68,7 +68,8 @@ def run_forward(
         return forward(module, *args, **kwargs)
 
     def run(scope: Scope) -> Any:
-        scope.counts.update([edges] if edges > 1 else [])
+        if edges > 1 and (scope.is_forced or not _is_sparse(module, edges, features)):
+            scope.counts.add(edges)
         if speaks:
             scope.program.account.stopped(-2, Why.NOTHING_GATHERED())
             known = width or (features.size(-1) if features is not None else 0)
@@ -92,15 +93,20 @@ def obstacle_reason(module: Module) -> Reason | None:
 
 
 def compares_messages(conv: Module) -> bool:
-    """Whether the aggregation is more than sums and extremes side by side, as a variance is."""
+    """Whether the aggregation is more than sums and extremes side by side, as a variance is.
+
+    Blocks round each route alike, so with `recompute` only a variance's gradient needs real rows.
+    """
     inner = conv.aggr_module.modules() if isinstance(conv.aggr_module, Module) else ()
+    if wants_recompute(conv):
+        return any(isinstance(each, aggr.VarAggregation) for each in inner)
     return any(isinstance(each, aggr.Aggregation) and type(each) not in _SEPARATE for each in inner)
 
 
 def is_opaque(module: Module) -> bool:
     """Twins have kernels of their own, and other layers may be excluded, or watched by hooks."""
-    if not isinstance(module, MessagePassing):
-        return False
+    if EXCLUDED in vars(module) or not isinstance(module, MessagePassing):
+        return EXCLUDED in vars(module)
     return not any(map(stock_class, type(module).__mro__)) or pyg_only_reason(module) is not None
 
 
@@ -152,3 +158,11 @@ def _is_worth(
         return not is_weighted or _has_wide_weights(module)
     width = width or features.numel() // max(nodes, 1)
     return not is_weighted and costs.edge_program_pays(nodes, edges, width, features.is_cuda)
+
+
+def _is_sparse(module: Module, edges: int, features: Tensor | None) -> bool:
+    """Whether a layer has too few edges a node for its gathers to be deferred."""
+    if not isinstance(module, MessagePassing) or features is None:
+        return False
+    is_fit = -features.dim() <= module.node_dim < features.dim()
+    return is_fit and edges < costs.MIN_PROGRAM_DEGREE * features.size(module.node_dim)

@@ -11,7 +11,8 @@ from nasc_kernels.capture.calls import name_of
 from nasc_kernels.capture.memory import is_plain
 from nasc_kernels.capture.scope import Scope
 from nasc_kernels.capture.stand_in import StandIn
-from nasc_kernels.edges.expression import Index, gather
+from nasc_kernels.edges.blocks import spread
+from nasc_kernels.edges.expression import Expr, Index, gather
 from nasc_kernels.edges.rowwise import Function, named
 from nasc_kernels.ops.messages import Reduce
 from nasc_kernels.routing.costs import edge_program_pays
@@ -108,12 +109,9 @@ def scattered(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any
         expr.device,
     ):
         return None
-    if not name.startswith("index"):
-        others = [d for d, size in enumerate(vector.shape) if d != axis and size > 1]
-        if vector.shape != expr.shape or any(vector.stride(d) for d in others):
-            return None
-        vector = vector.as_strided((expr.edges,), (vector.stride(axis),))
-    if how != "sum" and has_self:
+    if not name.startswith("index") and (vector := _one_vector(vector, expr)) is None:
+        return None
+    if (how != "sum" and has_self) or expr.dtype not in FLOATS:
         return None
     if not has_self and (out.requires_grad or in_capture(out) or out.any()):
         return None
@@ -123,6 +121,19 @@ def scattered(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any
         return None
     result = scope.reduce([rows], index, how)
     return scope.call(Tensor.add_, (out, result), {}) if name.endswith("_") else out + result
+
+
+def _one_vector(index: Tensor, rows: Expr) -> Tensor | None:
+    """The vector that has been expanded or repeated to the shape of the rows, if there is one."""
+    if index.shape != rows.shape:
+        return None
+    vector = index.as_strided((rows.edges,), (index.stride(rows.axis),))
+    if not any(
+        index.stride(d) for d, size in enumerate(index.shape) if d != rows.axis and size > 1
+    ):
+        return vector
+    is_repeated = not in_capture(index) and index.equal(spread(vector, rows, rows.axis))
+    return vector.clone() if is_repeated else None
 
 
 def _plain_index(index: Any) -> Tensor | None:

@@ -25,8 +25,11 @@ class Watch:
         return held
 
     def hold(self, tensor: Tensor) -> Held:
-        """Writes through numpy cannot be seen. Torch marks shared memory as not resizable."""
-        if tensor.untyped_storage().resizable():
+        """A copy, if nothing would show a write that Python does not see.
+
+        Torch marks numpy's memory as not resizable, and counts no writes to an inference tensor.
+        """
+        if tensor.untyped_storage().resizable() and not tensor.is_inference():
             return self.add(Held(tensor))
         return Held(tensor.clone(), is_private=True)
 

@@ -169,7 +169,8 @@ class _Passing:
         if isinstance(messages, StandIn) and messages.scope is scope and messages.step.is_pending:
             expr = messages.step.expr
             is_by_edge = conv.node_dim in (expr.axis, expr.axis - len(expr.shape))
-            if self.how is not None and is_by_edge and expr.edges == len(self.found.ends[1]):
+            is_fit = expr.edges == len(self.found.ends[1]) and expr.dtype in FLOATS
+            if self.how is not None and is_by_edge and is_fit:
                 held.append(messages)
                 del messages
                 return scope.reduce(held, self._ends(scope)[1], self.how)

@@ -116,7 +116,7 @@ class Scope:
             reduce_real, axis=expr.axis, index=index.tensor, count=index.count, how=how
         )
         with self.working():
-            if self._is_comparing and expr.end is None and not program.recompute:
+            if self._is_comparing and expr.end is None:
                 return as_written(self.real(held.pop(), Why.COMPARED()))
             held.clear()
             root, reused, out = step.holder(), self._reused(step), None
@@ -194,7 +194,7 @@ class Scope:
 
     def expose(self, stand_in: StandIn) -> None:
         """Something has taken the stand-in's own place in the autograd graph."""
-        if not (self._is_working or stand_in.step.is_armed or stand_in.follows):
+        if not (self._is_working or stand_in.step.is_armed) and stand_in.follows is None:
             with self.working():
                 if stand_in.requires_grad:
                     links.arm(stand_in.step, self.state)
@@ -253,6 +253,8 @@ class Scope:
             return Why.SEEN(f"{name}, under a hook or in another mode of torch,")
         if name in ("batch_norm", "dropout"):
             return Why.OVER_ALL_EDGES(name)
+        if name.startswith(("scatter", "index_add", "index_put", "index_reduce")):
+            return Why.SCATTER(name)
         return Why.NO_RULE(f"this call of {name}" if function in NAMES else name)
 
     def _reused(self, step: Step) -> list[Expr]:
@@ -300,6 +302,9 @@ class Scope:
 
     def _before_write(self, storages: set[int] | None) -> None:
         """Give whatever has yet to read this memory, or any, a copy."""
+        for ref in self._stand_ins:  # What passes for a view, such as `contiguous`, may be a copy.
+            if (view := ref()) is not None and not view.step.is_pending and view.step.value is None:
+                self.real(view, None)
         loans = [each for each in self.program.blocks.loans if each.storage in (storages or ())]
         readers = self.watch.take(storages)
         if not readers and not loans:
@@ -342,7 +347,7 @@ class Scope:
 
 
 def _needs_link(stand_in: StandIn) -> bool:
-    return not stand_in.follows and bool(stand_in.insurance or stand_in.step.is_armed)
+    return stand_in.follows is None and bool(stand_in.insurance or stand_in.step.is_armed)
 
 
 def _bridges_of(stand_in: StandIn) -> list[links.Bridge]:

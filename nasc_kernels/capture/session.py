@@ -24,6 +24,7 @@ from nasc_kernels.runtime.records import Explanation, is_recording, record_progr
 from nasc_kernels.runtime.replay import as_in_forward
 
 RECOMPUTE = "nasc_kernels_recompute"  # The attribute by which `fuse` asks a module for it.
+EXCLUDED = "nasc_kernels_excluded"  # And that by which it shields one inside a fused module.
 
 
 class _Open(threading.local):
@@ -132,12 +133,14 @@ def _shut(scope: Scope, module: Module, stack: ExitStack) -> None:
         return
     thread, why = threading.get_ident(), Why.SEEN(f"a hooked or unfused {type(module).__name__}")
 
-    def enter(_: Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> Any:
-        if threading.get_ident() != thread:
+    @compat.as_listener
+    def enter(_: Module, args: tuple[Tensor, ...], kwargs: Any = None) -> Any:
+        if threading.get_ident() != thread:  # It may call a hook that is half removed.
             return None
         scope.pauses += 1
         return realised((args, kwargs), why)
 
+    @compat.as_listener
     def leave(*_: Any) -> None:
         scope.pauses -= threading.get_ident() == thread
 

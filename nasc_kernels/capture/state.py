@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from nasc_kernels.runtime import compat
 
@@ -44,10 +43,5 @@ class State(NamedTuple):
             for device, then, dtype in zip(_DEVICES, self.autocasts, now.autocasts, strict=True):
                 if then != dtype:
                     stack.enter_context(torch.autocast(device, then, then is not None))
-            if now.saver is not None:  # A checkpoint would not replay this work.
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
+            stack.enter_context(compat.without_saver())  # A checkpoint would not replay this work.
             yield
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor

@@ -17,7 +17,7 @@ from nasc_kernels.backends.interface import Dropout, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
 from nasc_kernels.edges.expression import Expr
 from nasc_kernels.edges.schedule import noise_block
-from nasc_kernels.runtime.compat import has_memory, is_awaited
+from nasc_kernels.runtime.compat import has_memory, is_awaited, without_saver
 
 Step = Callable[..., Sequence[Tensor]]
 
@@ -153,7 +153,7 @@ def _pullback(step: Step, count: int, used: list[int], wanted: list[int]) -> Ste
 
     def pullback(*given: Tensor) -> Sequence[Tensor]:
         again = torch.is_grad_enabled()
-        with torch.enable_grad():
+        with torch.enable_grad(), without_saver():
             own = [given[k].requires_grad_() for k in wanted]
             outputs = step(*given[:count])
         pairs = [(outputs[k], grad) for k, grad in zip(used, given[count:], strict=True)]

@@ -19,6 +19,7 @@ from nasc_kernels.fusion.replica import reachable
 from nasc_kernels.fusion.run import Call, Results, Run, forked_generators
 from nasc_kernels.fusion.swap import Choices, chosen_modules, is_fused
 from nasc_kernels.nn import WithNASC
+from nasc_kernels.runtime.compat import as_listener
 from nasc_kernels.runtime.measure import peak_memory
 from nasc_kernels.runtime.records import Explanation, Way, record_calls
 
@@ -178,12 +179,12 @@ def _routes(run: Run) -> tuple[int, dict[str, str], dict[str, int], dict[str, Ex
         elif record.fused == fused and name not in programs:
             fallbacks[name] = f"{type(layer).__name__} passes no messages through propagate"
 
-    # A hook on a layer inside `WithNASC` would change the route, so the outer one speaks for it.
+    # `WithNASC` speaks for the layer inside it.
     inner = {each.conv for each in run.model.modules() if isinstance(each, WithNASC)}
     for name, layer in run.model.named_modules():
         if (isinstance(layer, MessagePassing) or is_fused(layer)) and layer not in inner:
-            layer.register_forward_pre_hook(before)
-            layer.register_forward_hook(partial(after, name or "model"))
+            layer.register_forward_pre_hook(as_listener(before))
+            layer.register_forward_hook(as_listener(partial(after, name or "model")))
     forward = run.prepared(backward=False)
     with record_calls() as record:
         forward()

@@ -14,7 +14,7 @@ from torch_geometric.nn import MessagePassing
 
 from nasc_kernels import nn
 from nasc_kernels.capture.forward import stock_class
-from nasc_kernels.capture.session import RECOMPUTE
+from nasc_kernels.capture.session import EXCLUDED, RECOMPUTE
 from nasc_kernels.capture.subclass import fused_class
 from nasc_kernels.runtime.compat import DRIVER_NAMES, retype
 
@@ -75,6 +75,10 @@ def fuse(
             _warn_if_replaced(name, module)
         vars(module).pop(RECOMPUTE, None)
         vars(module).update({RECOMPUTE: True} if recompute else {})
+    watched = {inner for _, module in wanted if is_fused(module) for inner in module.modules()}
+    for module in watched:
+        vars(module).pop(EXCLUDED, None)
+        vars(module).update({EXCLUDED: True} if module in excluded else {})
     if not any(is_fused(module) for _, module in wanted):
         cause = (
             "its message-passing layers are excluded or parametrized"
@@ -90,6 +94,7 @@ def unfuse(model: Model) -> Model:
     _check_model(model)
     for name, module in model.named_modules():
         vars(module).pop(RECOMPUTE, None)
+        vars(module).pop(EXCLUDED, None)
         cls = parametrize.type_before_parametrizations(module)
         if (stock := STOCK_TWIN.get(cls) or stock_class(cls)) is None:
             continue

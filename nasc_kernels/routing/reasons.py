@@ -74,6 +74,10 @@ class Why(Enum):
     GLOBAL_HOOKS = "there are global module hooks"
     FEW_COLUMNS = "the features on the edges are too few or too narrow to gain"
     NO_RULE = "{} is not known to treat each edge alone"
+    SCATTER = (
+        "this call of {} is no plain index_add, scatter_add, or scatter_reduce into zeros, "
+        "by one index for each edge"
+    )
     NO_KERNEL = "no kernel takes {}; recompute=True would save memory"
     OVER_ALL_EDGES = "{} needs all the edges at once; recompute=True would save memory"
     IN_PLACE = "{} changes an edge value that is shared, or has been computed"

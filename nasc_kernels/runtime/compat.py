@@ -305,6 +305,13 @@ def current_saver() -> object:
     return next(enclosing_checkpoints(), None)
 
 
+def without_saver() -> AbstractContextManager[None]:
+    """Save tensors as they are, for work that an enclosing checkpoint must not count."""
+    if current_saver() is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
 def may_be_checkpointed() -> bool:
     """A quick test that is True wherever `enclosing_checkpoints` would find one."""
     if MISSING or torch.is_inference_mode_enabled():
@@ -344,15 +351,20 @@ _REGION_NAMES = {
 }
 
 
+def as_listener(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a forward hook as our own, so that it changes no route."""
+    setattr(hook, LISTENER, True)
+    return hook
+
+
 def has_hooks(module: Module) -> bool:
-    """Whether the module has forward or backward hooks of its own."""
-    return bool(
-        MISSING
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+    """Whether the module has forward or backward hooks, other than our own."""
+    if MISSING or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return not all(hasattr(hook, LISTENER) for hook in hooks)
 
 
 def has_global_hooks() -> bool:

@@ -199,9 +199,7 @@ def test_compare_goes_layer_by_layer():
     assert report.layers == {"gin": 1, "gen": 1, "pna": 0} and report.gradient_difference < 1e-4
     gin, gen, pna, advice = repr(report).splitlines()[-4:]
     assert gin == "fused: gin" and gen.startswith("partly fused: gen")
-    assert gen.endswith(
-        "GENConv: no kernel takes exp in this place; recompute=True would save memory"
-    )
+    assert "GENConv: the aggregation compares messages" in gen
     assert "linear_of_cat): PNAConv: the aggregation compares messages" in pna
     assert advice.startswith("suggestion: recompute=True would save memory in GENConv, PNAConv")
 
