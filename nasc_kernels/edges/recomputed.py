@@ -33,7 +33,8 @@ class Recomputed:
         self.loans: list[Loan] = []
 
     def run(self, sinks: Sequence[Sink], is_known: bool = False) -> tuple[Tensor, ...]:
-        return blocks.in_blocks(*self._planned(sinks), is_known)
+        pairs = zip(sinks, blocks.in_blocks(*self._planned(sinks), is_known), strict=True)
+        return tuple([out if root.requires_grad else out.detach() for (root, _), out in pairs])
 
     def extreme(self, root: Expr, index: Index, how: str) -> Tensor:
         """The maximum or minimum. Its gradient is that of a sum over the edges that have it."""
