@@ -11,6 +11,7 @@ from torch import Tensor
 from nasc_kernels.backends.interface import Messages, cast, wide_dtype
 from nasc_kernels.edges.expression import Expr
 from nasc_kernels.edges.matching import Match, Operand, full_shape
+from nasc_kernels.edges.reductions import averaged
 from nasc_kernels.edges.schedule import wide_product
 from nasc_kernels.graph import Graph
 from nasc_kernels.graph.pattern import Pattern
@@ -108,9 +109,11 @@ def reduced(match: Match, inputs: Messages, pattern: Pattern, how: Reduce) -> Te
                 match.seen(wide).args[0].is_private or not inputs.act.endswith(("relu", "identity"))
             )
         )
-        if is_filter and is_safe and inputs.gate_of_source and weight is None and how == "sum":
+        is_sum = how in ("sum", "mean")
+        if is_filter and is_safe and inputs.gate_of_source and weight is None and is_sum:
             assert gate is not None and edge is not None
             out = filtered_sum(gate, edge, pattern)
+            out = out if how == "sum" else averaged(out, 0, match.target.tensor)
         else:
             out = reduce_messages(inputs, pattern, how, shares_edge=is_safe)
     out = out if match.fold == 1 else out.unflatten(1, (match.fold, -1)).sum(1)
