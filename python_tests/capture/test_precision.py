@@ -19,6 +19,7 @@ from python_tests.support import explore, on_kernels, small_graph, using
 C, NODES = 20, 12
 INDEX = small_graph()
 E = INDEX.size(1)
+both_modes = pytest.mark.parametrize("recompute", [False, True], ids=["default", "recompute"])
 
 
 class Own(pyg.MessagePassing):
@@ -86,15 +87,16 @@ MESSAGES = {
 }
 
 
-def holds(backend, stock, *args, autocast=None):
-    fused = nk.fuse(copy.deepcopy(stock))
+def holds(backend, stock, *args, autocast=None, recompute=False):
+    fused = nk.fuse(copy.deepcopy(stock), recompute=recompute)
     with nk.record_calls() as record, mock.patch.object(precision, "running", using):
         assert_as_precise(backend, fused, stock, *args, autocast=autocast)
     return record.fused > 0
 
 
 @pytest.mark.parametrize("name", MESSAGES)
-def test_messages(name):
+@both_modes
+def test_messages(name, recompute):
     ran = []
 
     def check(draw):
@@ -105,9 +107,10 @@ def test_messages(name):
         aggr = draw(st.sampled_from(["sum", "sum", "mean", "max", "std", "own"]))
         stock = Spread(MESSAGES[name]) if aggr == "own" else Own(MESSAGES[name], aggr)
         stock = with_contrary_halves(stock) if draw(st.booleans()) else stock
-        ran.append(holds("cpu", stock.to(dtype), x, INDEX, e, w, autocast=draw(AUTOCASTS)))
+        settings = {"autocast": draw(AUTOCASTS), "recompute": recompute}
+        ran.append(holds("cpu", stock.to(dtype), x, INDEX, e, w, **settings))
 
-    explore("cpu", check, 25)
+    explore("cpu", check, 12 if recompute else 25)
     in_another_order = (
         "a map of a",
         "features between",
@@ -139,7 +142,8 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_pygs_layers(name):
+@both_modes
+def test_pygs_layers(name, recompute):
     make, wanted = LAYERS[name]
     ran = []
 
@@ -151,9 +155,10 @@ def test_pygs_layers(name):
             "weight": operand(draw, E, dtypes=[torch.float32, *HALVES, *WHOLE]),
             "edges": INDEX,
         }
-        ran.append(holds("cpu", make(), *map(given.get, wanted.split()), autocast=draw(AUTOCASTS)))
+        args = map(given.get, wanted.split())
+        ran.append(holds("cpu", make(), *args, autocast=draw(AUTOCASTS), recompute=recompute))
 
-    explore("cpu", check, 15)
+    explore("cpu", check, 8 if recompute else 15)
     assert any(ran) or name == "PointNetConv, deep"
 
 

@@ -1,0 +1,134 @@
+"""Under default routing, calls that gain nothing cost neither more memory nor more work."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import nasc_kernels as nk
+from nasc_kernels.runtime.measure import saved_bytes
+
+
+@pytest.fixture
+def any_size():
+    """Here the costs choose."""
+
+
+class Own(pyg.MessagePassing):
+    """Its messages are `body(self, x_i, x_j, e)`."""
+
+    def __init__(self, body, width=64):
+        super().__init__("mean")
+        self.body, self.first = body, nn.Linear(3 * width, width)
+        self.second = nn.Linear(width, width)
+
+    def forward(self, x, edge_index, e=None):
+        return self.propagate(edge_index, x=x, e=e)
+
+    def message(self, x_i, x_j, e):
+        return self.body(self, x_i, x_j, e)
+
+
+def gated(s, i, j, e):
+    return (i + j).sigmoid() * j
+
+
+def inputs(nodes, edges, width):
+    x, e = (torch.randn(count, width, requires_grad=True) for count in (nodes, edges))
+    return x, torch.randint(nodes, (2, edges)), e
+
+
+def beside_stock(measure, stock, *args):
+    """The fused layer's figure, stock's, and the record of the fused call."""
+    fused = nk.fuse(copy.deepcopy(stock))
+    with nk.record_calls() as record:
+        found = measure(lambda: fused(*args))
+    return found, measure(lambda: stock(*args)), record
+
+
+class Work(TorchDispatchMode):
+    """Counts torch's operations, and the multiplications in its matrix products."""
+
+    def __init__(self, call):
+        super().__init__()
+        self.calls, self.multiplications = Counter(), 0
+        with self:
+            call()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **(kwargs or {}))
+        self.calls[function] += 1
+        if function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            self.multiplications += out.numel() * len(args[-1])
+        return out
+
+
+def test_far_more_nodes_than_edges():
+    found, stocks, _ = beside_stock(saved_bytes, Own(gated), *inputs(100_000, 17_000, 128)[:2])
+    assert found <= stocks
+
+
+@pytest.mark.parametrize("sizes", [(100, 2000, 64), (25_000, 500_000, 1)], ids=str)
+def test_a_new_graph_that_is_small_or_narrow_is_not_prepared(sizes):
+    found, stocks, record = beside_stock(Work, Own(gated, sizes[2]), *inputs(*sizes)[:2])
+    assert not record.fused and found.calls == stocks.calls
+
+
+def test_edge_conv_with_fewer_edges_than_nodes():
+    layer = pyg.EdgeConv(nn.Sequential(nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 64)))
+    args = inputs(10_000, 6000, 64)[:2]
+    found, stocks, _ = beside_stock(saved_bytes, layer, *args)
+    assert found <= stocks
+    found, stocks, _ = beside_stock(Work, layer, *args)
+    assert found.multiplications <= stocks.multiplications
+
+
+def in_place(s, i, j, e):
+    return s.second(s.first(torch.cat([i, j, e], 1)).relu_()).tanh()
+
+
+def keeps(s, i, j, e):
+    s.kept = s.first(torch.cat([i, j, e], 1))
+    return s.second(s.kept.relu()).tanh()
+
+
+@pytest.mark.parametrize("body", [in_place, keeps])
+def test_each_linear_map_is_made_once(body):
+    nodes, edges = 500, 6000
+    found, _, record = beside_stock(Work, Own(body), *inputs(nodes, edges, 64))
+    assert record.programs and found.multiplications == (2 * nodes + 2 * edges) * 64 * 64
+
+
+def test_a_filter_whose_gradient_is_differentiated():
+    x, _, e = args = inputs(500, 6000, 64)
+
+    def with_forces(call):
+        return saved_bytes(
+            lambda: torch.autograd.grad(call().square().sum(), (x, e), create_graph=True)
+        )
+
+    found, stocks, record = beside_stock(with_forces, Own(lambda s, i, j, e: j * e), *args)
+    assert record.fused and found <= stocks
+
+
+def test_wide_features_on_two_edges_a_node():
+    layer = pyg.GINEConv(nn.Identity())
+    found, stocks, _ = beside_stock(saved_bytes, layer, *inputs(5000, 10_000, 304))
+    assert found <= stocks
+
+
+def test_residual_steps_before_torchscript_are_made_once():
+    squash = torch.jit.CompilationUnit("def f(x):\n    return x.tanh()\n").f
+
+    def body(s, i, j, e):
+        h = j - i
+        for _ in range(10):
+            h = h + s.second(h)
+        return squash(h)
+
+    found, stocks, record = beside_stock(Work, Own(body), *inputs(500, 6000, 64))
+    assert record.programs and found.multiplications <= 2 * stocks.multiplications

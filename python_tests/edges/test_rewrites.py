@@ -1,0 +1,93 @@
+"""Each rewrite applies where it should, changes no value or gradient, and applies nowhere else.
+
+To test a new one, write the messages as a user would, and pass them to `applies`.
+"""
+
+import torch
+from torch.nn import functional as F
+from torch_geometric.nn import MessagePassing
+
+import nasc_kernels as nk
+from nasc_kernels.edges import rewrites
+from python_tests.support import assert_accurate, results
+
+C, NODES = 20, 30
+
+
+class Messages(MessagePassing):
+    def forward(self, edge_index, x, e, weight, bias):
+        def lin(rows):
+            return F.linear(rows, weight[:, : rows.size(-1)], bias)
+
+        return self.propagate(edge_index, x=x, e=e, lin=lin)
+
+    def message(self, x_i, x_j, e, lin):
+        return self.written(x_i, x_j, e, lin)
+
+
+def applies(name, messages, how="sum", edges=200):
+    """Whether `messages(x_i, x_j, e, lin)` gets this rewrite. Either way it must equal torch's."""
+    edge_index = torch.randint(NODES - 1, (2, edges))  # The last node has no edges.
+    tensors = [torch.randn(shape) for shape in ((NODES, C), (edges, C), (C, 3 * C), (C,))]
+
+    def run(module):
+        module.written = messages
+        return results(lambda *t: module(edge_index, *t), tensors, torch.float64)
+
+    with nk.use_backend("cpu"), nk.record_calls() as record:
+        found = run(nk.fuse(Messages(how, node_dim=0)))
+    assert_accurate(found, run(Messages(how, node_dim=0)), bound=1e-12)
+    (program,) = record.programs
+    return name in program.rewrites
+
+
+def test_each_rewrite_has_a_test():
+    names = {function.__name__ for row in rewrites._TABLE.values() for function in row}
+    assert {f"test_{name}" for name in names} <= globals().keys()
+
+
+def test_on_the_nodes():
+    assert applies("on_the_nodes", lambda i, j, e, lin: F.gelu(lin(j)) * e)
+    assert not applies("on_the_nodes", lambda i, j, e, lin: lin(j) * e, edges=NODES)
+    assert not applies("on_the_nodes", lambda i, j, e, lin: lin(j - i).relu())
+
+
+def test_linear_of_cat():
+    name = "linear_of_cat"
+    assert applies(name, lambda i, j, e, lin: lin(torch.cat([i, e, j], -1)).relu())
+    assert applies(name, lambda i, j, e, lin: lin(torch.cat([i, j - i, i], 1)).relu())
+    assert not applies(name, lambda i, j, e, lin: lin(torch.cat([j - i, e], 1)).relu())
+    assert not applies(name, lambda i, j, e, lin: lin(torch.cat([i, j], 1)).relu(), edges=NODES)
+    assert not applies(name, lambda i, j, e, lin: lin(torch.cat([i[:, None], j[:, None]], 1)).sin())
+
+
+def test_slice_of_cat():
+    def towers(i, j):
+        return torch.cat([i.view(-1, 2, C // 2), j.view(-1, 2, C // 2)], -1)
+
+    assert applies("slice_of_cat", lambda i, j, e, lin: lin(towers(i, j)[:, 1]).relu())
+    assert not applies("slice_of_cat", lambda i, j, e, lin: towers(i, j)[:, :, 5:].relu())
+
+
+def test_columns_of_product():
+    name = "columns_of_product"
+    assert applies(name, lambda i, j, e, lin: lin(j - i)[:, 3:9].sin())
+    assert applies(name, lambda i, j, e, lin: (lin(e) * j[:, :1])[:, ::2].sin())
+    assert not applies(name, lambda i, j, e, lin: (j * e).sin()[:, 3:9])
+    assert not applies(name, lambda i, j, e, lin: (j * e).view(-1, 2, C // 2)[:, 1].sin())
+
+
+def test_one_of_copies():
+    def copies(rows):
+        return rows[:, None].repeat(1, 3, 1)
+
+    assert applies("one_of_copies", lambda i, j, e, lin: copies(j * e)[:, 2] * i)
+    assert not applies("one_of_copies", lambda i, j, e, lin: copies(j * e)[:, 1:].sin())
+
+
+def test_linear_after_sum():
+    name = "linear_after_sum"
+    assert applies(name, lambda i, j, e, lin: lin((j - i).relu()))
+    assert applies(name, lambda i, j, e, lin: lin((j - i).relu()), how="mean")
+    assert not applies(name, lambda i, j, e, lin: lin((j - i).relu()), how="max")
+    assert not applies(name, lambda i, j, e, lin: lin((j - i).relu()), edges=NODES)
