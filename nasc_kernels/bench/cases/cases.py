@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import nasc_kernels as nk
+from nasc_kernels import backends
 from nasc_kernels.bench.cases import generic, unfused
 from nasc_kernels.bench.cases.case import (
     CONTENDERS,
@@ -42,9 +43,15 @@ def make_case(layer: str, graph: Workload, shape: Shape) -> Case:
     case = Case(layer, graph, shape)
     LAYERS[layer](case)
     case.modules.to(shape.device, shape.dtype)
-    if shape.device.type in ("cpu", "cuda"):  # These cases measure the kernels, at whatever size.
-        prepare, backend = case.contenders[FUSED], "cpu" if shape.device.type == "cpu" else "triton"
-        case.contenders[FUSED] = lambda: nk.use_backend(backend)(prepare())
+    # These cases measure the kernels, at whatever size.
+    if backend := {"cpu": "cpu", "cuda": "triton"}.get(shape.device.type):
+        prepare = case.contenders[FUSED]
+
+        def at_any_size() -> Callable[..., Any]:
+            is_chosen = backends.chosen() != backends.AUTO
+            return prepare() if is_chosen else nk.use_backend(backend)(prepare())
+
+        case.contenders[FUSED] = at_any_size
     case.contenders = {
         name: case.contenders[name] for name in CONTENDERS if name in case.contenders
     }
