@@ -262,13 +262,16 @@ class Program:
         self._on_kernels.update(dict.fromkeys(match.rounded, index))
         self._spared(Way.KERNEL, root.width * match.fold)
         out = lowering.reduced(match, inputs, pattern, how)
-        return self._twice(out, (root, index)) if how == "sum" else out
+        return self._twice(out, (root, index), how == "mean") if how in ("sum", "mean") else out
 
-    def _twice(self, out: Tensor, sink: Sink) -> Tensor:
+    def _twice(self, out: Tensor, sink: Sink, is_mean: bool = False) -> Tensor:
         """A kernel's second derivative keeps edges × channels, so blocks stand ready for it."""
         if not (self.recompute and out.requires_grad):
             return out
-        return _ByOrder.apply(out, self.blocks.run([sink], is_known=True)[0])
+        (again,), (root, index) = self.blocks.run([sink], is_known=True), sink
+        if is_mean and isinstance(index, Index):
+            again = averaged(again, root.axis, index.tensor)
+        return _ByOrder.apply(out, again)
 
     def _computed(self, expr: Expr) -> Expr:
         if self._seen(expr).name != "rows":
