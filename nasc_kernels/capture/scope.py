@@ -29,6 +29,10 @@ from nasc_kernels.runtime.nested import found_in, mapped
 
 _SAVE_RESULTS = frozenset(["sigmoid", "tanh", "exp", "sqrt", "rsqrt", "reciprocal", "softmax"])
 
+# An edge state is kept after this many linear maps in a row, even with `recompute`. Otherwise each
+# layer of an included model would make all those before it again.
+_MAX_DEPTH = 6
+
 
 class Scope:
     """Makes stand-ins, computes them when it must, and keeps them true through writes.
@@ -259,14 +263,18 @@ class Scope:
 
     def _reused(self, step: Step) -> list[Expr]:
         """Compute the dear steps that the user still holds, or with `recompute` list them."""
-        reused = []
+        reused, depths = [], dict[Step, int]()
         for each in step.lineage(stops_at_values=True)[:-1]:
-            holder = each.holder()
-            if holder is not None and each.is_pending and self.program.is_dear(each.expr):
-                if self.program.recompute:
+            before = max((depths.get(parent, 0) for parent in each.parents), default=0)
+            holder, depths[each] = each.holder(), before + (each.expr.name == "linear")
+            if holder is None or not each.is_pending:
+                continue
+            if depths[each] >= _MAX_DEPTH or self.program.is_dear(each.expr):
+                if self.program.recompute and depths[each] < _MAX_DEPTH:
                     reused.append(each.expr)
                 else:
                     self.real(holder, None)
+                    depths[each] = 0
         return reused
 
     def _compute(self, step: Step, why: Reason | None) -> Tensor:

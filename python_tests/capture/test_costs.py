@@ -1,4 +1,4 @@
-"""Under default routing, calls that gain nothing cost neither more memory nor more work."""
+"""What calls cost under default routing, in saved bytes and in counts of torch's operations."""
 
 import copy
 from collections import Counter
@@ -10,7 +10,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nasc_kernels as nk
-from nasc_kernels.runtime.measure import saved_bytes
+from nasc_kernels.bench.cases.published.meshes import Indexes
+from nasc_kernels.runtime.measure import memory_use, saved_bytes
+from python_tests.support import assert_accurate, with_gradients
 
 
 @pytest.fixture
@@ -21,8 +23,8 @@ def any_size():
 class Own(pyg.MessagePassing):
     """Its messages are `body(self, x_i, x_j, e)`."""
 
-    def __init__(self, body, width=64):
-        super().__init__("mean")
+    def __init__(self, body, width=64, aggr="mean"):
+        super().__init__(aggr)
         self.body, self.first = body, nn.Linear(3 * width, width)
         self.second = nn.Linear(width, width)
 
@@ -132,3 +134,36 @@ def test_residual_steps_before_torchscript_are_made_once():
 
     found, stocks, record = beside_stock(Work, Own(body), *inputs(500, 6000, 64))
     assert record.programs and found.multiplications <= 2 * stocks.multiplications
+
+
+class Steps(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.steps = nn.ModuleList(Indexes(24, nn.Tanh) for _ in range(count))
+
+    def forward(self, x, edge_index, e):
+        for step in self.steps:
+            x, e = step(x, edge_index, e)
+        return x
+
+
+def test_recomputing_a_whole_model_takes_work_in_step_with_its_depth():
+    stock, args = Steps(12).double(), inputs(20, 400, 24)
+    args = args[0].double(), args[1], args[2].double()
+    fused = nk.fuse(copy.deepcopy(stock), include=Steps, recompute=True)
+    found, stocks = (Work(lambda m=m: m(*args).sum().backward()) for m in (fused, stock))
+    assert found.multiplications < 2 * stocks.multiplications
+    assert_accurate(*([p.grad for p in m.parameters()] for m in (fused, stock)), bound=1e-9)
+
+
+@pytest.mark.parametrize("aggr", ["sum", "mean"])
+def test_recomputed_forces_keep_no_messages_of_a_kernel(aggr):
+    x, edge_index, e = inputs(500, 8000, 32)
+    stock = Own(gated, 32, aggr).double()
+    x, fused = x.double(), nk.fuse(copy.deepcopy(stock), recompute=True)
+
+    def forces(model):
+        return torch.autograd.grad(model(x, edge_index).square().sum(), x, create_graph=True)
+
+    assert_accurate(*(with_gradients(forces(m), [x]) for m in (fused, stock)), bound=1e-10)
+    assert memory_use(lambda: forces(fused), "cpu").kept < e.double().nbytes
