@@ -155,7 +155,7 @@ class Scope:
         if not given and not written:
             return function(*args, **kwargs)
         name, tapped = calls.name_of(function), self._tapped(function, args, kwargs)
-        why = Why.IN_PLACE(name) if found_in(written, StandIn) else self._why(function, name)
+        why = self._why(function, name, bool(found_in(written, StandIn)))
         if compat.in_function_forward():
             for each in given:
                 each.scope.expose(each)
@@ -252,14 +252,17 @@ class Scope:
                 self._before_write(None)
         return kept
 
-    def _why(self, function: Function, name: str) -> Reason:
+    def _why(self, function: Function, name: str, is_written: bool) -> Reason:
         if not self.may_defer():
             return Why.SEEN(f"{name}, under a hook or in another mode of torch,")
-        if name in ("batch_norm", "dropout"):
+        if name in ("batch_norm", "dropout") and not self.program.recompute:
             return Why.OVER_ALL_EDGES(name)
+        has_rule = function in NAMES or name == "dropout" or bool(calls.out_of_place(function))
+        if is_written and has_rule:
+            return Why.IN_PLACE(name)
         if name.startswith(("scatter", "index_add", "index_put", "index_reduce")):
             return Why.SCATTER(name)
-        return Why.NO_RULE(f"this call of {name}" if function in NAMES else name)
+        return Why.NO_RULE(f"this call of {name}" if has_rule else name)
 
     def _reused(self, step: Step) -> list[Expr]:
         """Compute the dear steps that the user still holds, or with `recompute` list them."""

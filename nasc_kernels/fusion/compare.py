@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
+from nasc_kernels.capture.session import wants_recompute
 from nasc_kernels.fusion import suggestions
 from nasc_kernels.fusion.agreement import ALLOWED_FACTOR, Distances, agreement
 from nasc_kernels.fusion.replica import reachable
@@ -139,7 +140,8 @@ def compare(
         seconds = _median_seconds(steps, device)
         memory = [peak_memory(prepare(), device) for prepare in steps]
         calls, fallbacks, layers, programs = _routes(fused)
-        advice = suggestions.for_memory(list(programs.values()))
+        is_frugal = any(map(wants_recompute, fused.model.modules()))
+        advice = [] if is_frugal else suggestions.for_memory(list(programs.values()))
         advice += suggestions.for_plain_modules(stock.model, stock.prepared(False), set(names))
         del stock, fused, steps
         found = agreement(model, call, gpus, memory[0])

@@ -618,6 +618,33 @@ def test_batch_norm(options, training, recompute):
     assert not (recompute and record.fallbacks)
 
 
+@pytest.mark.parametrize(
+    ("change", "recompute", "words"),
+    [
+        (nn.Dropout(inplace=True), False, "dropout needs all the edges at once"),
+        (nn.Dropout(1.0), True, "this call of dropout is not known"),
+        (lambda m: m.fill_diagonal_(0), True, "fill_diagonal_ is not known"),
+        (lambda m: m[:, :5].mul_(2).repeat(1, 4) + m, True, "mul_ changes an edge value that is"),
+    ],
+)
+def test_a_reason_names_what_stopped_the_call(change, recompute, words):
+    layer = Layer(lambda s, x, row, col, e: total(change(s.messages(x, row, col, e)), col))
+    (reason,) = agreed(layer, recompute).fallbacks
+    assert reason.startswith(f"Layer: {words}")
+
+
+@both_modes
+@pytest.mark.parametrize("how", ["sum", "max"])
+def test_a_batch_of_gradients_and_a_second_backward(how, recompute):
+    def call(model, x, *rest):
+        out = model(x, *rest)
+        upstream = torch.randn(3, N, C, dtype=x.dtype)
+        return x * torch.autograd.grad(out, x, upstream, True, is_grads_batched=True)[0], out
+
+    layer = Layer(lambda s, x, row, col, e: total(s.messages(x, row, col, e).tanh(), col, how))
+    agreed(layer, recompute, call=call)
+
+
 @both_modes
 def test_an_exception_leaves_nothing_behind(recompute):
     def body(s, x, row, col, e):
