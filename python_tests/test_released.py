@@ -10,6 +10,7 @@ import torch
 import nasc_kernels as nk
 from nasc_kernels.bench.commands import results
 from nasc_kernels.bench.harness import report
+from nasc_kernels.runtime.nested import found_in
 from nasc_kernels.train import cli, load_dataset, load_model
 from python_tests.fixtures import write
 from python_tests.support import assert_accurate, running
@@ -84,3 +85,20 @@ def test_a_checkpoint_predicts_and_resumes_to_its_result_file(tmp_path, monkeypa
 def test_a_benchmark_result_gives_its_tables():
     table = results.tables(report.load(V1 / "layers.json"))[0]
     assert table.rows[0][:4] == ["spmm", "fused", "0.12", "1.00×"]
+
+
+def test_an_old_fdgatii_layer_still_has_pygs_path():
+    stored = torch.load(Path(__file__).parent / "fixtures/v1/models.pt", weights_only=False)
+    layers = [
+        layer
+        for model in found_in(stored, torch.nn.Module)
+        for layer in model.modules()
+        if isinstance(layer, nk.nn.FDGATIIConv)
+    ]
+    assert layers
+    for layer in layers:
+        assert "edge_attr" in layer.inspector.get_param_names("edge_update")
+        x, edges = torch.randn(5, layer.channels), torch.randint(5, (2, 9))
+        expected = layer.eval()(x, x, edges)
+        with layer.register_message_forward_hook(lambda *_: None):
+            torch.testing.assert_close(layer(x, x, edges), expected)

@@ -127,8 +127,12 @@ class FDGATIIConv(MessagePassing):
             self.register_load_state_dict_pre_hook(_size_from_state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        is_old = "edge_dim" not in state  # A pickle of format version 1.
+        if is_old:  # From the stored signatures PyG would generate the whole class's code.
+            with torch.device("meta"):
+                state = state | {"inspector": FDGATIIConv(1).inspector}
         super().__setstate__(state)
-        if "edge_dim" not in state:  # A pickle of format version 1.
+        if is_old:
             self.edge_dim, self.add_self_loops, self.lin_edge = None, True, None
 
     def reset_parameters(self) -> None:

@@ -89,7 +89,8 @@ class SAGEConv(Stock):
         h, lin_l = report(self, h, may_change=False), part(self, "lin_l")
         if self.root_weight and x_dst.layout == torch.strided and h.size(0) < _FEW_ROWS:
             lin_r = part(self, "lin_r")
-            if products_are_plain(h, lin_l, lin_r):  # The second product adds the first.
+            # The second product adds the first.
+            if as_in_forward("plain", self, products_are_plain(h, lin_l, lin_r)):
                 out = functional.linear(h, part(lin_l, "weight"), part(lin_l, "bias"))
                 return self._normalised(torch.addmm(out, x_dst, part(lin_r, "weight").T))
         return self._normalised(self._linear(h, x_dst))

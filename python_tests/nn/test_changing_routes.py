@@ -68,8 +68,13 @@ WRAPPERS = {
 @pytest.mark.parametrize("during", ["forward", "backward"])
 @pytest.mark.parametrize("condition", CONDITIONS)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-@each_layer
-def test_a_recomputation_takes_the_route_of_its_forward(name, wrapper, condition, during):
+@pytest.mark.parametrize(
+    ("name", "is_small"), [*((name, False) for name in LAYERS), ("SAGEConv", True)]
+)
+def test_a_recomputation_takes_the_route_of_its_forward(
+    name, is_small, wrapper, condition, during, monkeypatch
+):
+    monkeypatch.setattr("nasc_kernels.routing.costs.twin_pays", lambda *_: not is_small)
     options = {"dropout": 0.5} if name[:3] in ("GAT", "NAS") else {}
     layer, x, index, grads = Square(name, 8, **options), torch.randn(12, 8), small_graph(), []
     for call in (twice, WRAPPERS[wrapper]):
