@@ -784,7 +784,12 @@ def test_containers_may_be_included(recompute):
     agreed(torch.fx.symbolic_trace(Plain()), recompute, include="")
 
 
-def test_compare_suggests_the_options_and_takes_them():
+@pytest.fixture
+def few_repeats(monkeypatch):
+    monkeypatch.setattr("nasc_kernels.fusion.compare._BUDGET_SECONDS", 0)
+
+
+def test_compare_suggests_the_options_and_takes_them(few_repeats):
     model, args = Net(), inputs(dtype=torch.float32)
     advice = " ".join(nk.compare(model, *args).suggestions)
     assert "include=[Plain]" in advice and "recompute=True would save memory in EdgeConv" in advice
@@ -796,7 +801,7 @@ def test_compare_suggests_the_options_and_takes_them():
 
 
 @both_modes
-def test_compare_a_whole_included_model(recompute):
+def test_compare_a_whole_included_model(few_repeats, recompute):
     report = nk.compare(Net(), *inputs(dtype=torch.float32), include=Net, recompute=recompute)
     assert report.is_rounding and report.programs["model"].module == "Net"
     assert not any("include" in each for each in report.suggestions)

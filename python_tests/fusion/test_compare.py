@@ -32,7 +32,7 @@ class Mixed(torch.nn.Module):
 
 
 def test_report_of_a_mixed_model_which_is_left_as_it_was():
-    model, data = Mixed(), Data(torch.randn(100, 8, requires_grad=True), small_graph(100, 3000))
+    model, data = Mixed(), Data(torch.randn(100, 8, requires_grad=True), small_graph(100, 20_000))
     state, generator = copy.deepcopy(model.norm.state_dict()), torch.get_rng_state()
     report = nk.compare(model, data, scale=2.0)
     assert report.output_difference < 1e-4 and 0 < report.gradient_difference < 1e-5
