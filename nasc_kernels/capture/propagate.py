@@ -28,7 +28,7 @@ from nasc_kernels.graph import Graph
 from nasc_kernels.graph.lending import as_tensors, lender_of
 from nasc_kernels.graph.pattern import Pattern, is_adjacency, read_edges, without_size
 from nasc_kernels.ops.messages import Reduce
-from nasc_kernels.routing.costs import too_small_reason
+from nasc_kernels.routing.costs import is_toy, too_small_reason
 from nasc_kernels.routing.decision import (
     acts_as,
     is_pygs,
@@ -49,6 +49,7 @@ _REDUCTIONS: tuple[tuple[type[aggr.Aggregation], Reduce], ...] = (
     (aggr.MaxAggregation, "max"),
     (aggr.MinAggregation, "min"),
 )
+_TOO_SMALL = Why.TOO_SMALL()
 
 
 def pass_messages(
@@ -64,6 +65,9 @@ def pass_messages(
     if (known := known_aggregate(conv)) is not None:
         return known
     edge_index: Any = args[0] if args else kwargs.get("edge_index")
+    if is_toy(edge_index) and not wants_recompute(conv):
+        record(conv, _TOO_SMALL)
+        return stock(conv, *args, **kwargs)
     if isinstance(edge_index, Graph):
         return pass_messages(conv, plan, weighted, driver, stock, *as_tensors(args, kwargs))
     steps = ("edge_update",) if driver == "edge_updater" else STEPS[:3]

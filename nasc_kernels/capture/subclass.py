@@ -14,8 +14,10 @@ from torch_geometric.nn import MessagePassing
 from nasc_kernels.capture.arguments import signatures_of
 from nasc_kernels.capture.forward import BASE, run_forward
 from nasc_kernels.capture.propagate import pass_messages
+from nasc_kernels.capture.session import wants_recompute
 from nasc_kernels.capture.weighted import weighted_message
 from nasc_kernels.graph.lending import as_tensors
+from nasc_kernels.routing.costs import is_toy
 from nasc_kernels.runtime import compat
 
 Method = Callable[..., Any]
@@ -89,6 +91,14 @@ def _method(cls: type, base: Any, name: str, driver: str | None) -> Method:
     def forward(self: Module, args: Any, kwargs: Any) -> Any:
         if not isinstance(self, cls):  # A wrapper kept this method through `unfuse`.
             return base.forward(self, *args, **kwargs)
+        if (
+            is_layer
+            and not kwargs
+            and len(args) == 2
+            and is_toy(args[1])
+            and not wants_recompute(self)
+        ):
+            return base.forward(self, *args)
         args, kwargs = as_tensors(args, kwargs)
         return run_forward(self, base.forward, args, kwargs, weighted is not None)
 

@@ -31,6 +31,11 @@ def begins_with(conv: torch.nn.Module, neighbors: str, is_weighted: bool) -> boo
     return by_layer(conv, cls) is None and _fits(conv, cls, neighbors, is_weighted)
 
 
+def takes_one_set(conv: torch.nn.Module) -> bool:
+    """Whether this layer refuses a pair of sources and targets."""
+    return isinstance(conv, (GCNConv, SGConv))
+
+
 def _fits(conv: Any, cls: type, neighbors: str, is_weighted: bool) -> bool:
     if cls in (GCNConv, SGConv):
         if neighbors != "sym" or takes_mean(conv) or conv.cached or not conv.add_self_loops:

@@ -12,11 +12,11 @@ from torch_geometric.nn import MessagePassing
 
 from nasc_kernels.capture.forward import stock_class
 from nasc_kernels.graph.lending import as_tensors
-from nasc_kernels.graph.pattern import Edges, is_adjacency, without_size
+from nasc_kernels.graph.pattern import Edges, as_edge_index, is_adjacency, without_size
 from nasc_kernels.nn.blocks import LAZY, Widths, pair_of, target_features, widths_of
 from nasc_kernels.nn.neighbours import Neighbours, aggregate_in_pyg, checked_sides, matrix_of
 from nasc_kernels.nn.norms import Batch, BatchSize
-from nasc_kernels.nn.same_aggregate import begins_with
+from nasc_kernels.nn.same_aggregate import begins_with, takes_one_set
 from nasc_kernels.nn.skip_layer import Activation, SkipLayer
 from nasc_kernels.nn.twin import is_flipped, sides, through_pyg
 from nasc_kernels.ops.nasc_propagate import propagate_with_skip
@@ -129,7 +129,15 @@ class WithNASC(SkipLayer):
             is_same = begins_with(self.conv, self.neighbors, weight is not None)
             offered = h if as_in_forward("offer", self, is_same) else None
         x = x if x_dst is x_src else (x_src, x_dst)
+        is_cut = x_dst is not x_src and self.neighbors == "sym" and takes_one_set(self.conv)
+        if offered is not None:  # The layer has no use for the edges, and would normalise them.
+            x = x_dst if is_cut else x
+            args, kwargs = (x_src.new_empty(2, 0, dtype=torch.int64),), {}
+        elif is_cut:  # As in h, the targets are the first sources.
+            edges, stored = as_edge_index(edge_index)
+            x, args, kwargs = x_src, (edges, stored if weight is None else weight), {}
         y, extras, own = self._run_conv(x, args, kwargs, offered)
+        y = y[..., : x_dst.size(-2), :] if is_cut else y
         h = h if own is None else own
         self._check_shapes(y, x_src, x_dst, h)
 

@@ -17,6 +17,7 @@ from torch_geometric import EdgeIndex
 from nasc_kernels import backends
 from nasc_kernels.graph.lending import is_lent
 from nasc_kernels.routing.reasons import Reason, Why
+from nasc_kernels.runtime.compat import is_plainly_eager
 
 # Sorting takes more launches than PyG's gather and scatter. Below this many edges times channels,
 # launches are what a GPU waits for.
@@ -26,6 +27,8 @@ MIN_GPU_ELEMENTS = 1 << 24
 # edges times channels. With few edges a node, as in molecules, PyG loses less on each.
 MIN_TWIN_ELEMENTS, MIN_SUM_ELEMENTS, MIN_SPARSE_SUM_ELEMENTS = 1 << 16, 1 << 17, 1 << 18
 ELEMENTS_A_NODE, MAX_SPARSE_DEGREE = 8, 3.5
+
+MIN_EDGES = 512  # With fewer, no width repays a layer without a twin.
 
 # With fewer channels, the sorted edges take more memory than PyG's messages.
 MIN_WIDTH = 4
@@ -43,6 +46,18 @@ def is_open_to_choice(edge_index: Any) -> bool:
         and type(edge_index) in _DENSE
         and edge_index.layout == torch.strided
         and edge_index.dim() == 2
+        and backends.chosen() == backends.AUTO
+        and not is_lent(edge_index)
+    )
+
+
+def is_toy(edge_index: Any) -> bool:
+    """A quick test for the smallest calls of a layer without a twin."""
+    return (
+        type(edge_index) is Tensor
+        and is_plainly_eager(edge_index)
+        and edge_index.dtype is torch.int64
+        and edge_index.numel() < 2 * MIN_EDGES
         and backends.chosen() == backends.AUTO
         and not is_lent(edge_index)
     )

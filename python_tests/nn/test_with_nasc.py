@@ -226,3 +226,14 @@ def test_mistakes_are_named():
         WithNASC(pyg.GCNConv(6, 6), 6, neighbors="max")
     with pytest.raises(ValueError, match="return_alpha needs"):
         WithNASC(pyg.GCNConv(6, 6), 6, None)(x, EDGES, return_alpha=True)
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.parametrize("make", [pyg.GCNConv, pyg.SGConv])
+def test_a_layer_that_takes_no_pair_runs_on_a_block(make, fuses):
+    layer, x = nk.nn.WithNASC(make(6, 6), 6, neighbors="sym"), torch.randn(12, 6)
+    edges = small_graph() % torch.tensor([[12], [5]])
+    weight = torch.rand(edges.size(1))
+    expected = layer(x, edges, weight)[:5]
+    found = (nk.fuse(layer) if fuses else layer)(x, nk.Graph(edges, (12, 5)), weight)
+    torch.testing.assert_close(found, expected)
