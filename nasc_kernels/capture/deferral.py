@@ -46,11 +46,16 @@ class Deferral(TorchFunctionMode):
         self._scope = scope
         self._starts = _STARTS_TO_RECOMPUTE if scope.program.recompute else _STARTS
 
-    @torch.compiler.disable  # A module may call a compiled function.
     def __torch_function__(
         self, function: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, scope, has_stand_ins = kwargs or {}, self._scope, StandIn in types
+        if not torch.compiler.is_compiling() and function in calls.METADATA and not kwargs:
+            return function(*args)
+        return self._seen(function, types, args, kwargs or {})
+
+    @torch.compiler.disable  # A module may call a compiled function.
+    def _seen(self, function: Function, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        scope, has_stand_ins = self._scope, StandIn in types
         if function in calls.METADATA:
             return function(*args, **kwargs)
         if (has_stand_ins and function == calls.LAYOUT) or compat.resets_hooks(function, args):

@@ -18,9 +18,10 @@ from torch import Tensor
 
 from nasc_kernels.capture.stand_in import Cell, StandIn, Step
 from nasc_kernels.capture.state import State
-from nasc_kernels.edges.expression import Expr
-from nasc_kernels.edges.schedule import scheduled, tensor_of, whole
+from nasc_kernels.edges.expression import Expr, ordered
+from nasc_kernels.edges.schedule import inputs_of, scheduled, tensor_of, whole
 from nasc_kernels.runtime.compat import same_version, without_function_handlers
+from nasc_kernels.runtime.op import make_stand_in
 
 Finish = Callable[[Tensor], Tensor]
 
@@ -34,10 +35,10 @@ def linked(step: Step, parents: Sequence[StandIn], into: StandIn | None = None) 
         each
         if isinstance(each, Tensor)
         else by_expr.get(each, getattr(each.args[0], "tensor", None) if each.call is None else None)
-        for each in scheduled([step.expr], {expr: expr for expr in by_expr})[1]
+        for each in inputs_of(ordered([step.expr], by_expr), by_expr)
     ]
     made: StandIn = _Link.apply(step.cell, step.expr, [into], *inputs)
-    step.link = _Link.apply(_ALWAYS, step.expr, [None], made)
+    step.link = _Shadow.apply(made, step.expr)
     return made
 
 
@@ -164,6 +165,17 @@ class _Link(torch.autograd.Function):
                 "module alone with fuse(model, exclude=...), and please report it"
             )
         return None, None, None, *ctx.cell.replay(grad, ctx.needs_input_grad[3:])
+
+
+class _Shadow(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stand_in: StandIn, expr: Expr) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return make_stand_in(torch.Size(expr.shape), expr.dtype, expr.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return grad, None
 
 
 class _Bridge(torch.autograd.Function):

@@ -20,8 +20,8 @@ from nasc_kernels.capture.forward import compares_messages, is_opaque, obstacle_
 from nasc_kernels.capture.indexing import deferred_gather
 from nasc_kernels.capture.memory import is_plain
 from nasc_kernels.capture.scope import Scope
-from nasc_kernels.capture.session import captured, open_scope, wants_recompute
-from nasc_kernels.capture.stand_in import StandIn
+from nasc_kernels.capture.session import captured, open_scope, paused, wants_recompute
+from nasc_kernels.capture.stand_in import StandIn, realised
 from nasc_kernels.capture.weighted import Weighted, factor_of, weighted_sum
 from nasc_kernels.edges.expression import NARROW, Index
 from nasc_kernels.graph import Graph
@@ -39,7 +39,7 @@ from nasc_kernels.routing.decision import (
 from nasc_kernels.routing.reasons import Reason, Why, record
 from nasc_kernels.routing.sharing import known_aggregate, report
 from nasc_kernels.runtime.checks import FLOATS
-from nasc_kernels.runtime.compat import part
+from nasc_kernels.runtime.compat import part, without_function_handlers
 from nasc_kernels.runtime.records import Way
 from nasc_kernels.runtime.replay import as_in_forward
 
@@ -70,34 +70,53 @@ def pass_messages(
         return stock(conv, *args, **kwargs)
     if isinstance(edge_index, Graph):
         return pass_messages(conv, plan, weighted, driver, stock, *as_tensors(args, kwargs))
-    steps = ("edge_update",) if driver == "edge_updater" else STEPS[:3]
-    how = _plain_reduction(conv) if driver == "propagate" else None
-    is_weighted = (
-        how is not None and weighted is not None and type(conv).message is weighted.message
-    )
-    weighted = weighted if is_weighted else None
-    if (reason := tracer_reason()) is None:
-        x = None if wants_recompute(conv) else _first_source(plan, steps[0], kwargs)
-        reason = (
-            too_small_reason(edge_index, x, conv.node_dim, is_weighted, conv)
-            or _layer_reason(conv, plan, driver, stock)
-            or _edges_reason(edge_index, len(args))
-        )
-        reason = as_in_forward("passing", conv, reason)
-    if reason is None:
-        size = kwargs.get("size") if stock is not MessagePassing.edge_updater else None
-        found = collect(conv, plan, steps, edge_index, size, kwargs)
-        read = found if isinstance(found, Reason) else _read(conv, found, is_weighted)
-        if not isinstance(found, Reason) and not isinstance(read, Reason):
-            call = _Passing(conv, plan, found, read, how)
-            return call.edge_values() if driver == "edge_updater" else call.aggregate(weighted)
-        assert isinstance(read, Reason)
-        reason = read
-    if not torch.compiler.is_compiling() and (scope := open_scope()) is not None:
-        scope.program.account.stopped(0, reason)
+    is_compiling = torch.compiler.is_compiling()
+    scope = None if is_compiling else open_scope()
+    if scope is None:
+        call = _planned(conv, plan, weighted, driver, stock, edge_index, len(args), kwargs)
     else:
-        record(conv, reason)
+        with without_function_handlers():  # The mode would slow each look at a size.
+            call = _planned(conv, plan, weighted, driver, stock, edge_index, len(args), kwargs)
+    if not isinstance(call, Reason):
+        return call.edge_values() if driver == "edge_updater" else call.aggregate()
+    if scope is None:
+        record(conv, call)
+    else:
+        scope.program.account.stopped(0, call)
     return stock(conv, *args, **kwargs)
+
+
+def _planned(
+    conv: MessagePassing,
+    plan: Signatures,
+    weighted: Weighted | None,
+    driver: str,
+    stock: Callable[..., Any],
+    edge_index: Any,
+    positional: int,
+    kwargs: dict[str, Any],
+) -> _Passing | Reason:
+    """The call's one decision, made before any of the layer's code has run."""
+    if (reason := tracer_reason()) is not None:
+        return reason
+    steps = ("edge_update",) if driver == "edge_updater" else STEPS[:3]
+    how = plain_reduction(conv) if driver == "propagate" else None
+    if how is None or weighted is None or type(conv).message is not weighted.message:
+        weighted = None
+    x = None if wants_recompute(conv) else _first_source(plan, steps[0], kwargs)
+    reason = (
+        too_small_reason(edge_index, x, conv.node_dim, weighted is not None, conv)
+        or _layer_reason(conv, plan, driver, stock)
+        or _edges_reason(edge_index, positional)
+    )
+    if (reason := as_in_forward("passing", conv, reason)) is not None:
+        return reason
+    size = kwargs.get("size") if stock is not MessagePassing.edge_updater else None
+    found = collect(conv, plan, steps, edge_index, size, kwargs)
+    if isinstance(found, Reason):
+        return found
+    read = _read(conv, found, weighted is not None)
+    return read if isinstance(read, Reason) else _Passing(conv, plan, found, read, how, weighted)
 
 
 class _Passing:
@@ -110,7 +129,9 @@ class _Passing:
         found: Arguments,
         pattern: Pattern,
         how: Reduce | None,
+        weighted: Weighted | None,
     ) -> None:
+        self.weighted = weighted
         self.conv, self.plan, self.found, self.pattern, self.how = conv, plan, found, pattern, how
 
     def edge_values(self) -> Any:
@@ -118,7 +139,8 @@ class _Passing:
             lambda scope: self.conv.edge_update(**self._given(scope, "edge_update"))
         )
 
-    def aggregate(self, weighted: Weighted | None) -> Any:
+    def aggregate(self) -> Any:
+        weighted = self.weighted
         out = (
             self._in_scope(self._by_stand_ins)
             if weighted is None
@@ -178,7 +200,13 @@ class _Passing:
                 held.append(messages)
                 del messages
                 return scope.reduce(held, self._ends(scope)[1], self.how)
-        with scope.comparing(compares_messages(conv)):
+        compares = compares_messages(conv)
+        is_copy = isinstance(messages, StandIn) and messages.step.expr.end is not None
+        if compares and not (is_copy or scope.program.recompute):  # Nothing is left to gain.
+            messages = realised(messages, Why.COMPARED())
+            with paused(scope):
+                return conv.aggregate(messages, **self.found.for_step(self.plan, "aggregate"))
+        with scope.comparing(compares):
             return conv.aggregate(messages, **self._given(scope, "aggregate"))
 
     def _given(self, scope: Scope, step: str) -> dict[str, Any]:
@@ -241,7 +269,7 @@ def _is_deferrable(gather: Gather, found: Arguments) -> bool:
     return is_dense and tensor.device == found.ends[0].device
 
 
-def _plain_reduction(conv: MessagePassing) -> Reduce | None:
+def plain_reduction(conv: MessagePassing) -> Reduce | None:
     if type(conv).aggregate is MessagePassing.aggregate:
         aggregation = part(conv, "aggr_module")
         for cls, how in _REDUCTIONS:

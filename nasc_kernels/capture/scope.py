@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -52,20 +52,14 @@ class Scope:
         self.counts: set[int] = set()
         self._stand_ins: list[weakref.ref[StandIn]] = []
         self._lent = WeakIdKeyDictionary()  # Those that unseen code may write to, with versions.
-        self._is_working = self._is_comparing = False
+        self.is_working = self._is_comparing = False
 
     def may_defer(self) -> bool:
         return not self.pauses and State.now() == self.state
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self) -> AbstractContextManager[None]:
         """The scope's own calls are made as the deferred ones were written, and are not watched."""
-        before, self._is_working = self._is_working, True
-        try:
-            with compat.without_function_handlers(), self.state.restored():
-                yield
-        finally:
-            self._is_working = before
+        return _Working(self)
 
     @contextmanager
     def comparing(self, is_so: bool) -> Iterator[None]:
@@ -198,7 +192,7 @@ class Scope:
 
     def expose(self, stand_in: StandIn) -> None:
         """Something has taken the stand-in's own place in the autograd graph."""
-        if not (self._is_working or stand_in.step.is_armed) and stand_in.follows is None:
+        if not (self.is_working or stand_in.step.is_armed) and stand_in.follows is None:
             with self.working():
                 if stand_in.requires_grad:
                     links.arm(stand_in.step, self.state)
@@ -355,6 +349,27 @@ class Scope:
                     if stand_in.requires_grad:
                         links.follow(value, stand_in)
                     self._after_write({storage_of(value)})
+
+
+class _Working:
+    """It is entered for each deferred call, so it spares a generator's cost."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._before = scope, scope.is_working
+        self._unwatched = compat.without_function_handlers()
+        self._restored = None if State.now() == scope.state else scope.state.restored()
+
+    def __enter__(self) -> None:
+        self._scope.is_working = True
+        self._unwatched.__enter__()
+        if self._restored is not None:
+            self._restored.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._restored is not None:
+            self._restored.__exit__(*error)
+        self._unwatched.__exit__(*error)
+        self._scope.is_working = self._before
 
 
 def _needs_link(stand_in: StandIn) -> bool:

@@ -68,7 +68,7 @@ def captured(
     scope.ends.lent += lent
     with ExitStack() as stack, _accounted(scope, module):
         if outer is not None:
-            stack.enter_context(_paused(outer))
+            stack.enter_context(paused(outer))
         inner = [each for each in module.modules() if each is not module]
         flags = as_in_forward("opaque", module, [is_opaque(m) or _is_hooked(m) for m in inner])
         for each in (each for each, is_shut in zip(inner, flags, strict=True) if is_shut):
@@ -113,7 +113,7 @@ def _accounted(scope: Scope, module: Module) -> Iterator[None]:
 
 
 @contextmanager
-def _paused(scope: Scope) -> Iterator[None]:
+def paused(scope: Scope) -> Iterator[None]:
     scope.pauses += 1
     try:
         yield

@@ -22,11 +22,9 @@ class State(NamedTuple):
 
     @staticmethod
     def now() -> State:
-        autocasts = tuple(
-            [
-                torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None
-                for d in _DEVICES
-            ]
+        autocasts = (
+            torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
+            torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None,
         )
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         return State(*modes, autocasts, compat.current_saver(), compat.in_transform())

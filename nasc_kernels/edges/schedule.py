@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from nasc_kernels.backends.interface import Dropout, cast, wide_dtype
 from nasc_kernels.edges.expression import Expr, ordered
 from nasc_kernels.ops.activated_product import activated_product
 from nasc_kernels.ops.products import linear
-from nasc_kernels.runtime.nested import mapped
+from nasc_kernels.runtime.nested import mapped, tensors_in
 
 _IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "add": Tensor.add_,
@@ -72,19 +72,9 @@ def scheduled(
     """
     order = ordered(roots, known)
     calls = [expr for expr in order if expr.call is not None and expr not in known]
-    slots: dict[int, _Slot] = {}
-    inputs: list[Expr | Tensor] = []
-
-    def slot_of(operand: Expr | Tensor) -> _Slot:
-        if id(operand) not in slots:
-            slots[id(operand)] = _Slot(len(inputs))
-            inputs.append(known.get(operand, operand) if isinstance(operand, Expr) else operand)
-        return slots[id(operand)]
-
-    made = set(calls)
-    for expr in order:
-        mapped((expr.args, expr.kwargs), Tensor, slot_of) if expr in made else slot_of(expr)
-    slots |= {id(expr): _Slot(slot) for slot, expr in enumerate(calls, len(inputs))}
+    given = inputs_of(order, known)
+    slots = {id(each): _Slot(slot) for slot, each in enumerate([*given, *calls])}
+    inputs = [known.get(each, each) if isinstance(each, Expr) else each for each in given]
     uses = Counter([*roots, *(operand for expr in calls for operand in expr.operands)])
     left, lines = uses.copy(), []
 
@@ -105,10 +95,20 @@ def scheduled(
                 call, kwargs = _IN_PLACE[expr.name], {}
         left.subtract(expr.operands)
         frees = [slots[id(x)] for x in dict.fromkeys(expr.operands) if not left[x]]
-        args, kwargs = mapped((args, kwargs), (Expr, Tensor), slot_of)
+        args, kwargs = mapped((args, kwargs), (Expr, Tensor), lambda each: slots[id(each)])
         assert call is not None
         lines.append(_Line(product if call is functional.linear else call, args, kwargs, frees))
     return Schedule(lines, [slots[id(root)] for root in roots], len(inputs)), inputs
+
+
+def inputs_of(order: Sequence[Expr], known: Container[Expr]) -> list[Expr | Tensor]:
+    """The leaves, the known expressions and the shared tensors, each once, by their numbers."""
+    found: list[Expr | Tensor] = []
+    for expr in order:
+        found += (
+            [expr] if expr.call is None or expr in known else tensors_in((expr.args, expr.kwargs))
+        )
+    return list({id(each): each for each in found}.values())
 
 
 def whole(roots: Sequence[Expr], known: Mapping[Expr, Expr]) -> list[Tensor]:

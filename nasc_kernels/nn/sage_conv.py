@@ -7,6 +7,8 @@ from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.nn.conv.sage_conv import SAGEConv as Stock
 from torch_geometric.typing import Adj, OptPairTensor, Size, SparseTensor
 
+from nasc_kernels.capture.propagate import plain_reduction
+from nasc_kernels.capture.session import wants_recompute
 from nasc_kernels.graph.matrix import make_matrix
 from nasc_kernels.graph.pattern import Edges, Pattern, Sizes, is_adjacency, read_edges
 from nasc_kernels.nn.linear import products_are_plain, project
@@ -23,12 +25,13 @@ from nasc_kernels.nn.twin import (
     through_pyg,
     unfused_adjacency,
 )
+from nasc_kernels.ops.aggregate import reduce_rows
 from nasc_kernels.ops.nasc_layer import nasc_layer
 from nasc_kernels.ops.skip import skip_args
 from nasc_kernels.ops.spmm import is_tiny, propagate
 from nasc_kernels.routing.decision import Route
 from nasc_kernels.routing.sharing import is_heard, known_aggregate, report
-from nasc_kernels.routing.twins import NodeFeatures, decide, size_reason
+from nasc_kernels.routing.twins import NodeFeatures, decide, is_replaced, size_reason
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import is_traced, part
 from nasc_kernels.runtime.replay import as_in_forward
@@ -58,6 +61,9 @@ class SAGEConv(Stock):
         if reason is None and size is None:
             reason = size_reason(x, edge_index, is_plain_sum=True)
         decision = decide(self, Stock, x, edge_index, reason)
+        is_program = decision.route is Route.EDGE_PROGRAM and reason is None and size is None
+        if is_program and (out := self._by_extreme(x, edge_index)) is not None:
+            return out
         if decision.route is not Route.TWIN:
             edge_index, size = sized_for_pyg(self, decision.route, x, edge_index, size)
             forward = SAGEConv._by_scatter if is_for_size(decision) else Stock.forward
@@ -93,6 +99,22 @@ class SAGEConv(Stock):
             if as_in_forward("plain", self, products_are_plain(h, lin_l, lin_r)):
                 out = functional.linear(h, part(lin_l, "weight"), part(lin_l, "bias"))
                 return self._normalised(torch.addmm(out, x_dst, part(lin_r, "weight").T))
+        return self._normalised(self._linear(h, x_dst))
+
+    def _by_extreme(self, x: NodeFeatures, edge_index: Edges) -> Tensor | None:
+        """The edge program of a plain maximum or minimum, which is not worth recording."""
+        how, (x_src, x_dst) = plain_reduction(self), sides(x)
+        if how not in ("max", "min") or type(self) is not SAGEConv or wants_recompute(self):
+            return None
+        if x_dst is None or is_adjacency(edge_index) or is_replaced(self, "propagate"):
+            return None
+        if not x_src.dim() == x_dst.dim() == 2 or x_src.dtype not in checks.FLOATS:
+            return None
+        if self.node_dim not in (0, -2) or not x_src.size(1):
+            return None
+        x_src = self._sources(x_src)
+        pattern, _ = read_edges(edge_index, x_src, x_dst, None, is_flipped(self))
+        h = report(self, reduce_rows(x_src, None, pattern, how), may_change=False)
         return self._normalised(self._linear(h, x_dst))
 
     def _sources(self, x: Tensor) -> Tensor:

@@ -104,9 +104,9 @@ def too_small_reason(
     return None if edge_program_pays(nodes, edges, width, x.is_cuda) else Why.TOO_SMALL()
 
 
-# Recording and rewriting a layer's calls takes under a millisecond, which this many edges times
-# channels repay. Sorting a new graph takes as long as PyG's whole call on fewer channels.
-MIN_PROGRAM_ELEMENTS, MIN_PROGRAM_WIDTH = 1 << 18, 8
+# Recording and rewriting a layer's calls takes one to three milliseconds, which this many edges
+# times channels repay. Sorting a new graph takes as long as PyG's whole call on fewer channels.
+MIN_PROGRAM_ELEMENTS, MIN_PROGRAM_WIDTH = 1 << 20, 8
 MIN_SPARSE_ELEMENTS = 1 << 21  # The same under `MAX_SPARSE_DEGREE`.
 
 # With fewer edges a node, the copies of the nodes' rows would outweigh the edges'.

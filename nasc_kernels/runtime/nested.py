@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -28,13 +28,19 @@ def mapped(value: Any, kind: type | tuple[type, ...], change: Callable[[Any], An
 
 def found_in(value: Any, kind: type[Kind] | tuple[type[Kind], ...]) -> list[Kind]:
     """Each `kind`, in the order in which `mapped` meets them."""
-    if isinstance(value, kind):
-        return [value]
-    if type(value) is dict:
-        value = value.values()
-    elif not isinstance(value, (tuple, list)):
-        return []
-    return [each for item in value for each in found_in(item, kind)]
+    found: list[Kind] = []
+    _find([value], kind, found)
+    return found
+
+
+def _find(items: Iterable[Any], kind: Any, found: list[Any]) -> None:
+    for item in items:
+        if isinstance(item, kind):
+            found.append(item)
+        elif type(item) is dict:
+            _find(item.values(), kind, found)
+        elif isinstance(item, (tuple, list)):
+            _find(item, kind, found)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
