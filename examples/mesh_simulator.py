@@ -7,7 +7,7 @@ from torch_geometric.utils import scatter
 
 import nasc_kernels as nk
 
-WIDTH, NODES, NEIGHBOURS = 64, 600, 8
+WIDTH, NODES, NEIGHBOURS = 64, 2100, 8
 WIND = torch.tensor([0.7, 0.2])
 
 
@@ -63,7 +63,7 @@ def main(use_edges=True):
     torch.manual_seed(0)
     model = nk.fuse(Simulator())  # The only change. With recompute=True, larger meshes fit.
     optimizer = torch.optim.Adam(model.parameters(), lr=0.002)
-    for _ in range(70):
+    for _ in range(60):
         inputs, later = generate(use_edges)
         optimizer.zero_grad()
         nn.functional.mse_loss(model(*inputs), later).backward()

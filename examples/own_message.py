@@ -30,14 +30,14 @@ def main(use_edges=True):
     if not use_edges:
         edge_index = torch.arange(data.num_nodes).expand(2, -1)
     train, test = data.train_mask[:, 0], data.test_mask[:, 0]
-    lin_in, lin_out = torch.nn.Linear(data.num_features, 32), torch.nn.Linear(32, 4)
-    first, second = GatedAttention(32), GatedAttention(32)
+    lin_in, lin_out = torch.nn.Linear(data.num_features, 96), torch.nn.Linear(96, 4)
+    first, second = GatedAttention(96), GatedAttention(96)
     model = nk.fuse(torch.nn.ModuleList([lin_in, first, second, lin_out]))  # The only change.
 
     def logits():
         return lin_out(second(first(lin_in(data.x), edge_index), edge_index))
 
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
     for _ in range(30):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(logits()[train], data.y[train]).backward()

@@ -98,9 +98,8 @@ class Scope:
                 return self._compute(step, why)
             if (base := step.base.value) is None:
                 base = self._compute(step.base, why)
-            step.value = whole(
-                [step.expr], {step.base.expr: rows(Held(base), step.base.expr.axis)}
-            )[0]
+            known = {step.base.expr: rows(Held(base), step.base.expr.axis)}
+            step.value = whole([step.expr], known)[0]
             return step.value
 
     def reduce(self, held: list[StandIn], index: Index, how: Reduce) -> Tensor:
@@ -207,9 +206,8 @@ class Scope:
                 continue
             step = each.step
             if step.is_pending and step.expr.name in _SAVE_RESULTS and not _needs_link(each):
-                with (
-                    self.working()
-                ):  # Second derivatives pass through the very tensor that is kept.
+                # Second derivatives pass through the very tensor that is kept.
+                with self.working():
                     known = {
                         parent.expr: rows(Held(self._compute(parent, Why.KEPT())), parent.expr.axis)
                         for parent in step.parents
@@ -230,16 +228,12 @@ class Scope:
         self.pauses += 1
         self.program.blocks.loans.clear()
         kept = [each for ref in self._stand_ins if (each := ref()) is not None]
-        for each in kept:
-            value = self.real(each, Why.KEPT())
-            with self.working():
-                if not _needs_link(each):
-                    self._follow(each, value)
+        values = [self.real(each, Why.KEPT()) for each in kept]
         with self.working():
-            for each in kept:
+            for each, value in zip(kept, values, strict=True):
                 if not _needs_link(each):  # Let go of all that it was made from.
-                    each.step = Step(rows(Held(each.step.value), 0), [], value=each.step.value)  # type: ignore[arg-type]
-                    each.bridge = None
+                    self._follow(each, value)
+                    each.step, each.bridge = Step(rows(Held(value), 0), [], value=value), None
                 for bridge in _bridges_of(each):
                     bridge.is_wary = True
             if any(map(_needs_link, kept)):

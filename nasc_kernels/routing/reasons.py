@@ -31,7 +31,7 @@ class Why(Enum):
     TRANSFORM = "under a torch.func transform or forward-mode AD"
     EXPORT = "under torch.export"
     META = "there are no kernels for {} on meta"
-    TOO_SMALL = "the graph is too small to be worth preparing, unless it comes as a Graph"
+    TOO_SMALL = "the call is too small to gain"
 
     # The layer.
     EXPLAIN = "explain is on"

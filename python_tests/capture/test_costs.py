@@ -100,13 +100,13 @@ def keeps(s, i, j, e):
 
 @pytest.mark.parametrize("body", [in_place, keeps])
 def test_each_linear_map_is_made_once(body):
-    nodes, edges = 500, 6000
+    nodes, edges = 1500, 18_000
     found, _, record = beside_stock(Work, Own(body), *inputs(nodes, edges, 64))
     assert record.programs and found.multiplications == (2 * nodes + 2 * edges) * 64 * 64
 
 
 def test_a_filter_whose_gradient_is_differentiated():
-    x, _, e = args = inputs(500, 6000, 64)
+    x, _, e = args = inputs(1500, 18_000, 64)
 
     def with_forces(call):
         return saved_bytes(
@@ -132,7 +132,7 @@ def test_residual_steps_before_torchscript_are_made_once():
             h = h + s.second(h)
         return squash(h)
 
-    found, stocks, record = beside_stock(Work, Own(body), *inputs(500, 6000, 64))
+    found, stocks, record = beside_stock(Work, Own(body), *inputs(1500, 18_000, 64))
     assert record.programs and found.multiplications <= 2 * stocks.multiplications
 
 

@@ -8,6 +8,7 @@ import torch_geometric.nn as pyg
 from torch.nn import functional as F
 
 import nasc_kernels as nk
+from python_tests.capture.test_own_messages import Cube
 from python_tests.support import assert_accurate, small_graph, with_gradients
 
 C = 20  # Wide enough that edge features are not copied for being small.
@@ -144,17 +145,6 @@ def test_a_buffer_that_numpy_already_shares(which):
         return [layer(*map(torch.from_numpy, arrays))]
 
     assert assert_equals_stock(Own(body), run).fused == 1
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 3 * grad * ctx.saved_tensors[0] ** 2
 
 
 AFTER = {

@@ -28,12 +28,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:fuse can speed up nothing")
 WIDTH = 24
 _PRODUCT, _MATRICES = "no kernel takes a linear map", "no kernel takes a matrix for each edge"
 UNFUSED = {
-    **dict.fromkeys(["EdgeConv", "FeaStConv", "PointTransformerConv"], _PRODUCT),
-    **dict.fromkeys(["FastRGCNConv", "NNConv", "RGATConv"], _MATRICES),
+    **dict.fromkeys(["CGConv", "EdgeConv", "FeaStConv", "PointTransformerConv"], _PRODUCT),
+    **dict.fromkeys(["DNAConv", "FastRGCNConv", "NNConv", "RGATConv"], _MATRICES),
     **dict.fromkeys(["HEATConv", "MeshCNNConv"], "this call of __getitem__ is not known"),
     "FiLMConv": "no kernel takes mul in this place",
-    "GENConv": "no kernel takes exp",
-    "PNAConv": "the aggregation compares messages",
+    **dict.fromkeys(["GENConv", "PNAConv"], "the aggregation compares messages"),
 }
 FUSED = [name for name in zoo.names() if name not in (*UNFUSED, "WLConv")]
 
@@ -114,9 +113,7 @@ def test_other_formats_of_edges(name):
         )
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(FUSED) - {"CGConv", "DNAConv", "GMMConv", "GPSConv", "PDNConv"})
-)
+@pytest.mark.parametrize("name", sorted(set(FUSED) - {"GMMConv", "GPSConv", "PDNConv"}))
 def test_no_tensor_has_edges_times_channels(name):
     fused, _, inputs = built(name, 40, 20_000, 128)
     assert peak_memory(lambda: run(fused, inputs, torch.float32), "cpu") < 20_000 * 128 * 4
@@ -232,7 +229,7 @@ def test_autocast_gives_pygs_dtypes(name):
     assert_accurate(found[0], run(stock, inputs, torch.float64), rounded[0], bound=2**-8)
 
 
-@pytest.mark.parametrize("name", [*UNFUSED, "CGConv", "GINEConv", "GMMConv", "TransformerConv"])
+@pytest.mark.parametrize("name", [*UNFUSED, "GINEConv", "GMMConv", "TransformerConv"])
 def test_recomputed(name):
     _, stock, inputs = built(name)
     dtype = torch.float32 if name == "MeshCNNConv" else torch.float64

@@ -26,6 +26,7 @@ SIZES = st.sampled_from([1, 5, 6, 16, 17, 24, 32, 37, 49, 128, 129, 300])
 def products(monkeypatch):
     """Sends every fp32 product to the kernel, and lists the calls."""
     calls, product = [], cpu.product
+    monkeypatch.setattr("nasc_kernels.ops.products._OWN_BACKWARD_FROM_VALUES", 0)
     monkeypatch.setattr(cpu, "product_pays", lambda left, cols: left.numel() > 0)
     monkeypatch.setattr(cpu, "product", lambda *args: calls.append(args) or product(*args))
     return calls
