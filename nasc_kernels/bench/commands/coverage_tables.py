@@ -16,7 +16,7 @@ def tables(rows: list[Row]) -> list[Table]:
         if calls:
             state = "fused" if reason is None else f"partly fused: {reason}"
         else:
-            state = f"PyG's path: {reason or 'it is no MessagePassing layer'}"
+            state = f"not on a kernel: {reason or 'it is no MessagePassing layer'}"
         lines.append(
             [row["layer"], state, times(*large), times(*large, key="peak_bytes"), times(*small)]
         )
