@@ -6,7 +6,7 @@
 # MACHINE names the folder under bench/results. DATA_ROOT holds the real data sets, or receives
 # them. DEVICE=cuda measures a GPU. A part that fails keeps its old result, and the others go on.
 set -u
-all=(layers any-layer wrapped coverage small edges sweep models overhead scaling capacity mesh)
+all=(layers any-layer wrapped coverage small edges edge-kernels sweep models overhead scaling capacity mesh)
 if (($# < 2)); then
     echo "usage: $0 MACHINE DATA_ROOT [PART...]; the parts are ${all[*]}" >&2
     exit 2
@@ -26,7 +26,8 @@ for part; do
             --root "$root" --against pyg --budget 3) ;;
         coverage) words=(coverage --budget 0.3) ;;
         small) words=(small) ;;
-        edges) words=(edges --budget 1) ;;
+        edges) words=(edges --cases networks --budget 1) ;;
+        edge-kernels) words=(edges --cases kernels --against compiled --budget 1) ;;
         sweep) words=(layers --plot "$out") ;;
         models) words=(models --dataset Cora CiteSeer chameleon cornell texas wisconsin --root "$root") ;;
         overhead) words=(overhead --scale 1 --rounds 7) ;;

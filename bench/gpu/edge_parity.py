@@ -1,8 +1,9 @@
-"""`python -m bench.gpu.edge_parity`: published models, fused on the GPU, against fp64 on the CPU.
+"""`python -m bench.gpu.edge_parity [CASE ...]`: published models on the GPU, against fp64.
 
-It needs no test framework.
+It takes the names of `nasc-bench edges --cases`, and needs no test framework.
 """
 
+import sys
 import traceback
 from collections.abc import Iterable
 
@@ -31,9 +32,9 @@ def error_of(case: str, device: str) -> float:
     return float((errors / norms.clamp(min=0.01 * norms.max())).max())
 
 
-def main(device: str = "cuda", cases: Iterable[str] = published.CASES) -> int:
+def main(device: str = "cuda", cases: Iterable[str] = published.GROUPS) -> int:
     faults = 0
-    for case in cases:
+    for case in published.named(cases):
         torch.manual_seed(0)
         try:
             error = error_of(case, device)
@@ -46,4 +47,4 @@ def main(device: str = "cuda", cases: Iterable[str] = published.CASES) -> int:
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(main(cases=sys.argv[1:] or published.GROUPS))

@@ -15,15 +15,16 @@ SECONDS = {
     "parity": 210,
     "headline": 140,
     "compiled": 220,
-    "break-even": 120,
-    "steps": 220,
-    "edges": 90,
-    "benchmarks": 130,
-    "train": 80,
-    "sanitizer": 100,
-    "tests": 90,
-    "products": 90,
-    "overhead": 80,
+    "edge-kernels": 180,
+    "break-even": 100,
+    "steps": 170,
+    "edges": 80,
+    "benchmarks": 100,
+    "train": 60,
+    "sanitizer": 90,
+    "tests": 80,
+    "products": 80,
+    "overhead": 60,
     "sweep": 200,
 }
 NAMES = tuple(SECONDS)
@@ -43,6 +44,7 @@ _TRAININGS = {
 
 def plan(out: Path, root: Path | None) -> list[Stage]:
     """All stages. With `root`, tolokers is the real graph under it."""
+    from nasc_kernels.bench.cases.published import KERNEL_CASES  # torch belongs on the clock.
 
     def bench(name: str, words: str, *more: str) -> dict[str, list[str]]:
         command = [*_python("nasc_kernels.bench"), *words.split(), *more, "--device", "cuda"]
@@ -52,6 +54,10 @@ def plan(out: Path, root: Path | None) -> list[Stage]:
         words = f"layers --layers {names} --budget 0.2 --against {against} --dataset {graphs}"
         return bench(name, words, *(["--root", str(root)] if root else []))
 
+    def edge_kernels(name: str, cases: str) -> dict[str, list[str]]:
+        return bench(name, f"edges --cases {cases} --budget 0.2 --copies 8 --against compiled")
+
+    edge_parity = _python("bench.gpu.edge_parity")
     large = "tolokers arxiv-like" if root else "tolokers-like arxiv-like"
     rivals, graphs = "pyg csr pyg-compiled csr-compiled", f"cora-like {large}"
     compiled_steps = bench("compiled-steps", "steps --budget 0.2 --ways compiled")
@@ -60,11 +66,13 @@ def plan(out: Path, root: Path | None) -> list[Stage]:
         "parity": {"parity": _python("bench.gpu.parity")},
         "headline": layers("headline", _HEADLINE, "pyg csr", graphs),
         "compiled": layers("compiled", _HEADLINE, rivals, graphs),
+        "edge-kernels": {"edge-kernel-parity": [*edge_parity, "kernels"]}
+        | edge_kernels("edge-kernels", "kernels"),
         "break-even": {"break-even": [*_python("bench.gpu.break_even"), "--out", str(out)]},
         "steps": bench("steps", "steps --budget 0.2 --ways new sampled autocast captured")
         | compiled_steps,
-        "edges": {"edge-parity": _python("bench.gpu.edge_parity")}
-        | bench("edges", "edges --budget 0.2 --copies 16 --against checkpointed"),
+        "edges": {"edge-parity": [*edge_parity, "networks"]}
+        | bench("edges", "edges --cases networks --budget 0.2 --copies 16 --against checkpointed"),
         "benchmarks": layers("bfloat16", f"{_FAMILIES} --dtype bfloat16", "pyg csr", large)
         | layers("any-layer", f"spmm {_ANY_LAYER}", "pyg csr", large),
         "train": {
@@ -77,6 +85,7 @@ def plan(out: Path, root: Path | None) -> list[Stage]:
         "sweep": {
             "sweep": [*_python("bench.gpu.sweep"), "--out", str(out)],
             "parity-after-sweep": _python("bench.gpu.parity"),
+            "edge-parity-after-sweep": [*edge_parity, "kernels"],
         },
     }
     compiling = {
@@ -85,9 +94,15 @@ def plan(out: Path, root: Path | None) -> list[Stage]:
         for rival in ("pyg-compiled", "csr-compiled")[: 1 if layer.startswith("GAT") else 2]
         for name, command in layers(f"warm-up-{layer}-{rival}", layer, rival, graphs).items()
     }
+    compiling_edges = {
+        name: _untimed(command)
+        for case in KERNEL_CASES
+        for name, command in edge_kernels(f"warm-up-{case}", case).items()
+    }
     options: dict[str, dict] = {
         "tests": {"environment": _ONE_THREAD, "skip": _lacking_pytest()},
         "compiled": {"warm_ups": compiling},
+        "edge-kernels": {"warm_ups": compiling_edges},
     }
     stages = {
         name: Stage(name, SECONDS[name], commands[name], **options.get(name, {}))

@@ -167,8 +167,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add = command("small", "`fuse` on tiny graphs, few channels and few edges, beside PyG")
     known = [*zoo.names(), zoo.OWN_LAYER]
     add("--layers", nargs="+", choices=known, metavar="NAME", help=", ".join(small.LAYERS))
-    add = command("edges", "`fuse` on published models that put a network on each edge")
-    cases = published.CASES
+    add = command("edges", "`fuse` on published models that compute on each edge")
+    cases = [*published.GROUPS, *published.named(published.GROUPS)]
     add("--cases", nargs="+", choices=cases, metavar="NAME", help=", ".join(cases))
     add("--against", nargs="*", choices=edges.RIVALS, help="only these, beside the stock model")
     add("--copies", type=_positive(int), default=1, metavar="N", help="graphs in a batch (1)")

@@ -50,6 +50,10 @@ def test_a_contender_that_cannot_run_is_shown_as_such(tmp_path, capsys):
     assert "no second derivatives" in capsys.readouterr().out
 
 
+def test_a_group_stands_for_its_cases():
+    assert published.named(["mesh", "kernels", "rgcn"]) == ["mesh", *published.KERNEL_CASES]
+
+
 def test_a_wrong_result_ends_the_run(wrong_fuse, capsys):
     assert main([*TINY, "mesh"]) == 1
     assert "mesh: the fused result differs" in capsys.readouterr().err
@@ -70,7 +74,7 @@ def test_kept_memory_is_the_result_without_what_was_freed():
 
 
 @pytest.mark.parametrize(
-    "case", ["mesh-batched", "mesh-two-sets", "painn-recompute", "pointnet-recompute"]
+    "case", ["mesh-batched", "mesh-two-sets", "painn", "pointnet-recompute", "attention-11", "rgcn"]
 )
 def test_copies_of_a_graph_do_not_touch(case):
     problem = published.build(case, small=True).to("cpu", torch.float64)

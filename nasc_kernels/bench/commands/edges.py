@@ -1,4 +1,4 @@
-"""`nasc-bench edges`: published models with a network on each edge, unchanged, after `fuse`."""
+"""`nasc-bench edges`: published models that compute on each edge, unchanged, after `fuse`."""
 
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -28,7 +28,7 @@ RIVALS = (COMPILED, CHECKPOINTED)
 def run(args: Namespace) -> Iterator[Row]:
     default = (CHECKPOINTED,) if args.quick else RIVALS
     rivals = default if args.against is None else args.against
-    for case in tqdm(args.cases or published.CASES, leave=False):
+    for case in tqdm(published.named(args.cases or published.GROUPS), leave=False):
         problem = published.build(case, args.quick).repeated(args.copies)
         with switched_off(), at_any_size(args):
             entries = enter(case, problem.to(args.device, args.dtype), rivals)
@@ -91,7 +91,7 @@ def _compiled(problem: Problem) -> Callable[..., Any]:
             torch.autograd.grad(out, x, create_graph=True)[0].backward()
         except RuntimeError:
             raise Unavailable("no second derivatives") from None
-    return compile_fixed(problem.module)
+    return (compile_fixed if problem.fixed_shapes else torch.compile)(problem.module)
 
 
 _CONTENDERS: dict[str, Callable[[Problem], Callable[..., Any]]] = {

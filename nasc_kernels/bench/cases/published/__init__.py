@@ -1,10 +1,11 @@
-"""Published models that put a network on each edge, written from their formulas.
+"""Published models that compute on each edge, as PyG's layers or written from their formulas.
 
-`build(name)` gives one of `CASES` on a generated graph of 20,000 edges or more, and
-`build(name, small=True)` gives it on a few hundred.
+`CASES` put a network on each edge, and `KERNEL_CASES` reduce to sums that a kernel can take.
+`build(name)` gives one on a generated graph of thousands of edges, and `build(name, small=True)`
+gives it on a few hundred.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -12,10 +13,11 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
-from nasc_kernels.bench.cases.published import layers, meshes, potentials
+from nasc_kernels.bench.cases.published import layers, meshes, own_layers, potentials
 from nasc_kernels.bench.cases.published.problem import Problem
 
 _EDGES, _FEW_EDGES, _NARROW = 24_000, 480, 24
+_RELATIONS = 46
 
 _relu_ = partial(nn.ReLU, inplace=True)
 
@@ -24,7 +26,12 @@ def build(name: str, small: bool = False) -> Problem:
     """The same weights and inputs on every call, in fp32 on the CPU."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return CASES[name](small)
+        return (CASES | KERNEL_CASES)[name](small)
+
+
+def named(words: Iterable[str]) -> list[str]:
+    """The cases that these words stand for, each of which is a case or one of `GROUPS`."""
+    return list(dict.fromkeys(name for word in words for name in GROUPS.get(word, [word])))
 
 
 def nearby(sources: int, targets: int, degree: int) -> Tensor:
@@ -127,6 +134,62 @@ def _crystal(make: Callable[[int], nn.Module], width: int, small: bool) -> Probl
     return Problem(make(_NARROW if small else width), inputs, edge_index.size(1), include, pos=1)
 
 
+def _attention(
+    heads: int, channels: int, features: int, nodes: int, degree: int, is_own: bool, small: bool
+) -> Problem:
+    """A few edge features are inputs, and many are a hidden state, which needs its gradient."""
+    if small:
+        heads, channels, features, nodes = 3, 8, min(features, _NARROW), _FEW_EDGES // degree
+    width, edges = heads * channels, nodes * degree
+    graph = nearby(nodes, nodes, degree), torch.randn(edges, features, requires_grad=features > 16)
+    if is_own:
+        block = own_layers.AttentionBlock(heads, channels, features)
+        inputs = *(_leaf(nodes, width) for _ in "qkv"), *graph
+        return Problem(block, inputs, edges, (own_layers.AttentionBlock,))
+    conv = pyg.TransformerConv(width, channels, heads, edge_dim=features)
+    return Problem(conv, (_leaf(nodes, width), *graph), edges)
+
+
+def _own_gatv2(small: bool) -> Problem:
+    width, nodes = _sizes(small, 128, 12)
+    inputs = _leaf(nodes, width), nearby(nodes, nodes, 12)
+    return Problem(own_layers.OwnGATv2(4, width // 4), inputs, 12 * nodes)
+
+
+def _nn_conv(degree: int, small: bool) -> Problem:
+    width, hidden, nodes = (8, _NARROW, _FEW_EDGES // degree) if small else (32, 128, 1000)
+    net = nn.Sequential(nn.Linear(6, hidden), nn.ReLU(), nn.Linear(hidden, width * width))
+    inputs = _leaf(nodes, width), nearby(nodes, nodes, degree), torch.randn(nodes * degree, 6)
+    return Problem(pyg.NNConv(width, width, net, aggr="mean"), inputs, nodes * degree)
+
+
+def _typed(make: Callable[[int, int], nn.Module], nodes: int, small: bool) -> Problem:
+    """`make` takes the width and the number of relations, which are equally frequent."""
+    width, relations, nodes = (20, 5, _FEW_EDGES // 10) if small else (100, _RELATIONS, nodes)
+    inputs = _leaf(nodes, width), nearby(nodes, nodes, 10), torch.randint(relations, (10 * nodes,))
+    module = make(width, relations)
+    return Problem(module, inputs, 10 * nodes, fixed_shapes=type(module) is not pyg.RGCNConv)
+
+
+def _rgcn(
+    nodes: int, kind: Callable[..., nn.Module] = pyg.RGCNConv, **options: int
+) -> Callable[[bool], Problem]:
+    return partial(_typed, lambda width, relations: kind(width, width, relations, **options), nodes)
+
+
+def _cg_conv(small: bool) -> Problem:
+    """CGCNN's sizes: 12 neighbours, and a distance spread over 41 basis functions."""
+    width, nodes = _sizes(small, 64, 12)
+    inputs = _leaf(nodes, width), nearby(nodes, nodes, 12), torch.rand(12 * nodes, 41)
+    return Problem(pyg.CGConv(width, 41, batch_norm=True), inputs, 12 * nodes)
+
+
+def _film(small: bool) -> Problem:
+    width, nodes = _sizes(small, 128, 28)
+    inputs = _leaf(nodes, width), nearby(nodes, nodes, 28)
+    return Problem(pyg.FiLMConv(width, width), inputs, 28 * nodes)
+
+
 def _recomputed(make: Callable[[bool], Problem]) -> Callable[[bool], Problem]:
     return lambda small: replace(make(small), recompute=True)
 
@@ -153,3 +216,25 @@ CASES: dict[str, Callable[[bool], Problem]] = {
     "pointnet-recompute": _recomputed(_point_net),
     "gen-recompute": _recomputed(partial(_with_edge_features, _gen)),
 }
+
+KERNEL_CASES: dict[str, Callable[[bool], Problem]] = {
+    "attention-11": partial(_attention, 16, 32, 11, 4000, 8, True),
+    "transformer-11": partial(_attention, 16, 32, 11, 4000, 8, False),
+    "attention-128": partial(_attention, 8, 16, 128, 3000, 30, True),
+    "transformer-128": partial(_attention, 8, 16, 128, 3000, 30, False),
+    "own-gatv2": _own_gatv2,
+    "gen": partial(_with_edge_features, _gen),
+    "nnconv-25": partial(_nn_conv, 25),
+    "nnconv-50": partial(_nn_conv, 50),
+    "rgcn": _rgcn(5000),
+    "rgcn-bases": _rgcn(5000, num_bases=30),
+    "rgcn-blocks": _rgcn(5000, num_blocks=5),
+    "fast-rgcn": _rgcn(500, pyg.FastRGCNConv),
+    "typed-rows": partial(_typed, own_layers.TypedRows, 5000),
+    "schnet": partial(_crystal, potentials.SchNet, 128),
+    "painn": partial(_crystal, potentials.PaiNN, 64),
+    "cgconv": _cg_conv,
+    "film": _film,
+}
+
+GROUPS = {"networks": tuple(CASES), "kernels": tuple(KERNEL_CASES)}

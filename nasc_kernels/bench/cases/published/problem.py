@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Problem:
-    """A model that puts a network on each edge, as its authors would write it.
+    """A model that computes on each edge, as its authors would write it.
 
     Attributes:
         inputs: The arguments of `module`, which are tensors or pairs of them.
         include, recompute: What to pass to `fuse`.
         pos: The input by which energies are differentiated, if the model is trained on forces.
+        fixed_shapes: Whether a function always meets the same shapes, unlike in a loop over masks.
     """
 
     module: nn.Module
@@ -25,6 +26,7 @@ class Problem:
     include: tuple[type[nn.Module], ...] = ()
     recompute: bool = False
     pos: int | None = None
+    fixed_shapes: bool = True
 
     def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> "Problem":
         """A copy that shares no parameter, buffer or input with this one."""
