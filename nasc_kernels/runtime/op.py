@@ -49,8 +49,8 @@ class Op(Generic[Args]):
         forward: Computes the outputs. On the reference back end it must be differentiable.
         backward: Takes the arguments, the saved outputs, the outputs' gradients and the names
             of the arguments that need a gradient, and returns at least those gradients.
-        portable: Computes the differentiable outputs in operations that TorchScript's tracer and
-            ONNX can follow. None if only layers call the op, since they take PyG's path there.
+        portable: Leave it out: `forward` on the reference back end is taking its place under
+            TorchScript's tracer and ONNX.
         differentiable: How many of the leading outputs have a gradient.
         saved_outputs: The positions of the other outputs, and of any that backward needs.
         unsaved: Given the names that need a gradient, names the arguments of which backward needs
@@ -66,12 +66,12 @@ class Op(Generic[Args]):
     outputs: Callable[[Args], Sequence[Output | None]]
     forward: Callable[[Backend, Args], Tensors]
     backward: Callable[[Backend, Args, Tensors, Tensors, Collection[str]], Grads]
-    portable: Callable[[Args], Tensors] | None
     differentiable: int
     saved_outputs: Sequence[int] = ()
     unsaved: Callable[[Args, Collection[str]], Collection[str]] = lambda args, needs: ()
     is_layer: bool = True
     piecewise_linear: bool = False
+    portable: Callable[[Args], Tensors] | None = None
 
     def __post_init__(self) -> None:
         self.fields = Fields(self.args_type)
