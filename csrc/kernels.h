@@ -1,5 +1,5 @@
-// The kernels' arguments. nasc_kernels/backends/interface.py says what each one means.
-// This header is shared by every instruction set, so it holds no code.
+// The kernels' arguments. nasc_kernels/backends/interface/ says what each one means. Some families
+// have a header of their own. These are shared by every instruction set, so they hold no code.
 #pragma once
 
 #include <cstdint>
@@ -165,34 +165,7 @@ struct AttentionBackwardArgs {
   Array sums;
 };
 
-struct Messages {
-  enum { kIdentity, kRelu, kLeakyRelu, kSigmoid, kTanh, kSilu };
-
-  Array src, dst, edge, proj, gate, weight;
-  Index heads, channels;
-  bool gate_of_source;
-  int act;
-  double slope;
-  int extreme;          // 1 for the maximum, -1 for the minimum, 0 for the sum.
-  std::uint8_t* signs;  // A bit an element: whether the slope is 1. Forward writes them.
-};
-
-struct MessagesArgs {
-  Csr csr;
-  Messages in;
-  Array out, best, ties;
-};
-
-// `in` has `src`, `dst` and a wide `edge` only if the messages are to be recomputed.
-struct MessagesBackwardArgs {
-  Csr csr;
-  Messages in;
-  bool by_source;
-  Array grad, best;
-  Array grad_own, grad_gate, grad_edge, grad_proj, grad_weight;  // `grad_proj` starts as zeros.
-};
-
-// The one list of kernels, which bindings.cpp reads too.
+// A header's list of kernels, which bindings.cpp reads too.
 #define NASC_KERNELS(X, ...)                                \
   X(propagate, PropagateArgs, __VA_ARGS__)                  \
   X(propagate_mix, PropagateMixArgs, __VA_ARGS__)           \
@@ -204,22 +177,20 @@ struct MessagesBackwardArgs {
   X(product, ProductArgs, __VA_ARGS__)                      \
   X(layer, LayerArgs, __VA_ARGS__)                          \
   X(layer_backward, LayerBackwardArgs, __VA_ARGS__)         \
-  X(messages, MessagesArgs, __VA_ARGS__)                    \
-  X(messages_backward, MessagesBackwardArgs, __VA_ARGS__)   \
   X(attention, AttentionArgs, __VA_ARGS__)                  \
   X(attention_backward, AttentionBackwardArgs, __VA_ARGS__) \
   X(attention_interleaved, AttentionArgs, __VA_ARGS__)      \
   X(attention_interleaved_backward, AttentionBackwardArgs, __VA_ARGS__)
 
 #define NASC_DECLARE_KERNEL(name, Args, isa) void name(const Args&, int threads);
-#define NASC_DECLARE_KERNELS(isa)        \
-  namespace isa {                        \
-  int vector_bytes();                    \
-  NASC_KERNELS(NASC_DECLARE_KERNEL, isa) \
+#define NASC_DECLARE_FOR(list, isa) \
+  namespace isa {                   \
+  int vector_bytes();               \
+  list(NASC_DECLARE_KERNEL, isa)    \
   }
+#define NASC_DECLARE_KERNELS(list) \
+  NASC_DECLARE_FOR(list, baseline) NASC_DECLARE_FOR(list, avx2) NASC_DECLARE_FOR(list, avx512)
 
-NASC_DECLARE_KERNELS(baseline)
-NASC_DECLARE_KERNELS(avx2)
-NASC_DECLARE_KERNELS(avx512)
+NASC_DECLARE_KERNELS(NASC_KERNELS)
 
 }  // namespace nasc

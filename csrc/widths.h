@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "messages.h"
 
 namespace nasc {
 

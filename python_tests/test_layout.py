@@ -87,7 +87,7 @@ def test_only_its_folder_reads_a_graphs_private_fields():
 def test_a_back_end_has_the_interfaces_signatures(name):
     backend = backends.load(name)
     assert (name != "reference") == backend.HAS_KERNELS
-    for key, declared in vars(Backend).items():
+    for key, declared in inspect.getmembers(Backend):
         if inspect.isfunction(declared) and key[0] != "_":
             found = getattr(backend, key)
             if found.__module__ == no_shortcuts.__name__ and not key.endswith("_pays"):

@@ -2,6 +2,8 @@
 // A thread owns whole rows, or pieces of a hub. Backward is one pass over either direction, and
 // recomputes m to the bit, so that a maximum's edges are those whose m equals it. Where it
 // needs only a slope that is constant, or given by forward's signs, it reads no term of the sum.
+#include "../messages.h"
+
 #include "epilogue.h"
 #include "sweep.h"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -19,14 +20,14 @@ from nasc_kernels.edges.reductions import averaged, linear_after_sum, reduce_rea
 from nasc_kernels.edges.rewrites import simplified
 from nasc_kernels.edges.rowwise import is_view
 from nasc_kernels.edges.schedule import whole
-from nasc_kernels.graph.pattern import Pattern
+from nasc_kernels.edges.site import Lowering, Patterns, Site
 from nasc_kernels.ops.messages import Reduce
 from nasc_kernels.routing.costs import blocks_pay
 from nasc_kernels.routing.reasons import Reason, Why
 from nasc_kernels.runtime.records import Way, record_fused
 
-# The edges from one index to another as the kernels take them, or None if there are no kernels.
-Patterns = Callable[[Index | None, Index], Pattern | None]
+# Tried in this order, before the messages' kernel.
+_LOWERINGS: list[Lowering] = []
 
 # Torch keeps nothing for the gradients of these.
 _FREE = frozenset(
@@ -249,7 +250,15 @@ class Program:
         if way is Way.BLOCKS:
             record_fused()
 
+    def _site(self, is_last_use: bool) -> Site:
+        spared = partial(self._spared, Way.KERNEL)
+        return Site(self._seen, self._computed, self._patterns, spared, self.recompute, is_last_use)
+
     def _on_kernel(self, root: Expr, index: Index, how: Reduce, is_last_use: bool) -> Tensor | None:
+        site = self._site(is_last_use)
+        for lowered in _LOWERINGS:
+            if (out := lowered(root, index, how, site)) is not None:
+                return out
         match = matching.matched(root, index, self._seen, may_fold=how in ("sum", "mean"))
         if match is None or any(step in self._by_torch for step in match.rounded):
             return None
