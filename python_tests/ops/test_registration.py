@@ -8,6 +8,7 @@ import nasc_kernels as nk
 from nasc_kernels.graph.matrix import make_matrix
 from nasc_kernels.graph.pattern import read_edges
 from nasc_kernels.ops.attention import attend
+from nasc_kernels.ops.dot_attention import EdgeTerm, dot_attention
 from nasc_kernels.ops.epilogue import epilogue
 from nasc_kernels.ops.skip_mix import mix
 from nasc_kernels.ops.spmm import propagate
@@ -64,6 +65,13 @@ CALLS = {
     ),
     "skip_mix": lambda: mix(leaf(12, 5), leaf(12, 5), leaf(12, 5), leaf(1, 10), relu=True),
     "skip_mix fixed": lambda: nk.ops.skip_mix(leaf(12, 5), leaf(12, 5), leaf(12, 5), 0.3),
+    "dot_attention": lambda: dot_attention(
+        *(leaf(12, 2, 3), leaf(12, 2, 3), leaf(12, 2, 5), pattern("keep"), 0.5),
+        key_term=EdgeTerm(features := leaf(EDGES, 4), leaf(6, 4)),
+        value_term=EdgeTerm(features, leaf(10, 4)),
+        bias=leaf(EDGES, 2),
+        keep=torch.rand(EDGES, 2),
+    ),
     "edge_dot": lambda: nk.ops.edge_dot(leaf(12, 2, 3), leaf(12, 2, 3), INDEX),
     "attention gat": lambda: nk.ops.gat_aggregate(leaf(12, 2, 3), leaf(12, 2), leaf(12, 2), INDEX),
 }

@@ -14,6 +14,7 @@ from nasc_kernels.backends.cpu.propagate import (
     scatter,
     scatter_pays,
 )
+from nasc_kernels.backends.reference.dot_attention import dot_attention, dot_attention_backward
 from nasc_kernels.backends.reference.sample import sample
 
 HAS_KERNELS = True
@@ -30,6 +31,8 @@ __all__ = [
     "attention",
     "attention_backward",
     "build",
+    "dot_attention",
+    "dot_attention_backward",
     "edge_dot",
     "epilogue",
     "epilogue_backward",

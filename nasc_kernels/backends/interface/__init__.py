@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from typing import Protocol
 
 from nasc_kernels.backends.interface.attention import Attention, AttentionGrads, AttentionKernels
+from nasc_kernels.backends.interface.dot_attention import DotAttentionKernels
 from nasc_kernels.backends.interface.dropout import Dropout
 from nasc_kernels.backends.interface.dtypes import cast, wide_dtype
 from nasc_kernels.backends.interface.messages import (
@@ -71,6 +72,7 @@ __all__ = [
 
 class Backend(
     AttentionKernels,
+    DotAttentionKernels,
     MessageKernels,
     PatternKernels,
     SamplingKernels,

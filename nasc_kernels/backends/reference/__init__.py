@@ -14,6 +14,7 @@ from nasc_kernels.backends.no_shortcuts import (
 )
 from nasc_kernels.backends.reference.attention import attention, attention_backward
 from nasc_kernels.backends.reference.csr import build, same_contents, survey
+from nasc_kernels.backends.reference.dot_attention import dot_attention, dot_attention_backward
 from nasc_kernels.backends.reference.epilogue import epilogue, epilogue_backward, gate_backward
 from nasc_kernels.backends.reference.messages import messages, messages_backward
 from nasc_kernels.backends.reference.propagate import edge_dot, propagate, propagate_mix
@@ -31,6 +32,8 @@ __all__ = [
     "attention",
     "attention_backward",
     "build",
+    "dot_attention",
+    "dot_attention_backward",
     "edge_dot",
     "epilogue",
     "epilogue_backward",

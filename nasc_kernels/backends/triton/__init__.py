@@ -11,6 +11,7 @@ from nasc_kernels.backends.no_shortcuts import (
     scatter,
     scatter_pays,
 )
+from nasc_kernels.backends.reference.dot_attention import dot_attention, dot_attention_backward
 from nasc_kernels.backends.triton.attention import attention
 from nasc_kernels.backends.triton.attention_backward import attention_backward
 from nasc_kernels.backends.triton.contents import same_contents
@@ -42,6 +43,8 @@ __all__ = [
     "attention",
     "attention_backward",
     "build",
+    "dot_attention",
+    "dot_attention_backward",
     "edge_dot",
     "epilogue",
     "epilogue_backward",
