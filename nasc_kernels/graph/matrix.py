@@ -14,7 +14,14 @@ from nasc_kernels.backends.interface import Backend, Form, Weighting, wide_dtype
 from nasc_kernels.graph.cache import note_growth
 from nasc_kernels.graph.graph import Graph
 from nasc_kernels.graph.pattern import Pattern, check_pattern, count_edges, count_loops, edge_tensor
-from nasc_kernels.graph.prepare import build_form, graph_of, looked_up, may_store, prepare_pattern
+from nasc_kernels.graph.prepare import (
+    build_form,
+    graph_of,
+    looked_up,
+    may_store,
+    prepare_pattern,
+    stays_unsorted,
+)
 from nasc_kernels.runtime.checks import FLOATS, check_beside
 from nasc_kernels.runtime.compat import (
     PLAIN_TYPES,
@@ -95,7 +102,10 @@ def prepare(
 ) -> Form:
     """The matrix or its transpose, for features of `dtype`. `weighting` spares a `weigh`."""
     weight, pattern, sym, mean, fill, keep = matrix
-    graph, wide = graph_of(pattern), wide_dtype(dtype)
+    wide = wide_dtype(dtype)
+    if stays_unsorted(backend, pattern):
+        return _form(backend, matrix, weigh(backend, matrix, wide), transposed)
+    graph = graph_of(pattern)
     key = (backend, transposed, pattern.flip, pattern.loops, sym, mean, fill, wide)
     forms: dict[Hashable, Form] | None = graph._store.forms
     if weight is not None:
@@ -122,7 +132,7 @@ def weigh(backend: Backend, matrix: Matrix, dtype: torch.dtype) -> Weighting:
     # A source that is no target has at most its own loop, as in the square graph.
     lone = 0.0 if pattern.loops == "keep" else 1.0
     if matrix.edge_weight is not None:
-        weight = _weight_by_id(pattern, matrix.edge_weight.to(dtype), matrix.fill)
+        weight = _weight_by_id(backend, pattern, matrix.edge_weight.to(dtype), matrix.fill)
         lone *= matrix.fill**-0.5
         if matrix.sym:
             degree = _row_sums(backend, pattern, weight)
@@ -188,23 +198,25 @@ def _form(backend: Backend, matrix: Matrix, weighting: Weighting, transposed: bo
     return build_form(backend, pattern, transposed, has_weights, weighting)
 
 
-def _weight_by_id(pattern: Pattern, weight: Tensor, fill: float) -> Tensor:
-    num_loops = count_loops(pattern)
-    if num_loops == 0:
+def _weight_by_id(backend: Backend, pattern: Pattern, weight: Tensor, fill: float) -> Tensor:
+    if pattern.loops == "keep":
         return weight
-    if pattern.loops != "complete" or not graph_of(pattern)._survey.num_loops:
+    num_loops, is_traced = count_loops(pattern), stays_unsorted(backend, pattern)
+    if pattern.loops != "complete" or not (is_traced or graph_of(pattern)._survey.num_loops):
         return pad(weight, (0, num_loops), value=fill)
     ends, other_ends = edge_tensor(pattern.edges)
     # One spare place takes the writes of the edges that are no loops.
     places = torch.where(ends == other_ends, ends, num_loops).long()
-    of_loops = _last_wins(weight.new_full((num_loops + 1,), fill), places, weight)
-    return torch.cat([weight, of_loops[:-1]])
+    fills = weight.new_full((num_loops + 1,), fill)
+    if is_traced:  # `_last_wins` would fix in the program whether the weights have a gradient.
+        return torch.cat([weight, fills.index_put((places,), weight)[:-1]])
+    return torch.cat([weight, _last_wins(fills, places, weight)[:-1]])
 
 
 def _row_sums(backend: Backend, pattern: Pattern, by_id: Tensor, by_source: bool = False) -> Tensor:
     matrix = Matrix(None, pattern, False, False, 1.0, False)
     csr, values = _form(backend, matrix, Weighting(by_id.dtype, by_id), by_source)
-    ones = torch.ones(csr.num_cols, 1, dtype=by_id.dtype, device=by_id.device)
+    ones = torch.ones((csr.num_cols, 1), dtype=by_id.dtype, device=by_id.device)
     return backend.propagate(csr, values, ones, by_id.dtype).view(-1)
 
 

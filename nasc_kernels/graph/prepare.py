@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, Csr, Form, Sorting, Weighting
+from nasc_kernels.backends.reference.csr import unsorted, with_values
 from nasc_kernels.graph.cache import look_up, note_growth
 from nasc_kernels.graph.graph import Graph, owner_of
-from nasc_kernels.graph.pattern import Loops, Pattern, count_loops
+from nasc_kernels.graph.pattern import Loops, Pattern, count_loops, edge_tensor
 from nasc_kernels.graph.streams import follow_last_use
-from nasc_kernels.runtime.compat import in_capture, outside_modes
+from nasc_kernels.runtime.compat import in_capture, outside_modes, portable_reason
+
+
+def stays_unsorted(backend: Backend, pattern: Pattern) -> bool:
+    """Whether the reference is being traced, so that the program must hold for any edges."""
+    return not (backend.HAS_KERNELS or isinstance(pattern.edges, Graph)) and bool(portable_reason())
 
 
 def graph_of(pattern: Pattern) -> Graph:
@@ -28,13 +34,15 @@ def graph_of(pattern: Pattern) -> Graph:
 
 def looked_up(pattern: Pattern) -> Pattern:
     """The pattern with a `Graph` for its edges, for an op that prepares it more than once."""
-    if isinstance(pattern.edges, Graph):
+    if isinstance(pattern.edges, Graph) or portable_reason():
         return pattern
     return pattern._replace(edges=graph_of(pattern))
 
 
 def prepare_pattern(backend: Backend, pattern: Pattern, by_source: bool, with_ids: bool) -> Csr:
     """The pattern with a row for each target, or for each source."""
+    if stays_unsorted(backend, pattern):
+        return _unsorted(pattern, by_source)
     graph = graph_of(pattern)
     key = (backend, by_source, with_ids, pattern.flip, pattern.loops)
     form = graph._store.forms.get(key)
@@ -50,6 +58,8 @@ def build_form(
     backend: Backend, pattern: Pattern, by_source: bool, with_ids: bool, weighting: Weighting | None
 ) -> Form:
     """Ask the back end, which sorts only if it must. The pattern is kept, the values not."""
+    if stays_unsorted(backend, pattern):
+        return with_values(_unsorted(pattern, by_source), weighting)
     graph, side = graph_of(pattern), int(by_source == pattern.flip)
     survey, patterns = graph._survey, graph._store.patterns
     drop_loops = pattern.loops in ("replace", "complete") and survey.num_loops > 0
@@ -60,6 +70,14 @@ def build_form(
         patterns[key] = form.csr
         note_growth(form.csr.col.nbytes + form.csr.rowptr.nbytes)
     return form
+
+
+def _unsorted(pattern: Pattern, by_source: bool) -> Csr:
+    edges, side = edge_tensor(pattern.edges), int(by_source == pattern.flip)
+    sizes = (pattern.num_targets, pattern.num_sources)
+    num_rows, num_cols = sizes[::-1] if by_source else sizes
+    loops = pattern.loops in ("replace", "complete"), count_loops(pattern)
+    return unsorted(edges[side], edges[1 - side], num_rows, num_cols, *loops)
 
 
 def sort_by_target(graph: Graph, loops: Loops) -> Csr:

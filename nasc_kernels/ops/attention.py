@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch_geometric.utils import add_self_loops, remove_self_loops, scatter, softmax
+from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Attention, Backend, cast, wide_dtype
@@ -24,13 +23,11 @@ from nasc_kernels.graph.pattern import (
     check_pattern,
     count_edges,
     count_loops,
-    edge_tensor,
     for_pyg,
     is_adjacency,
     read_edges,
 )
 from nasc_kernels.graph.prepare import looked_up, prepare_pattern
-from nasc_kernels.ops import portable
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
 from nasc_kernels.runtime.registration import register
@@ -271,24 +268,6 @@ def _outputs(a: _Args) -> list[Output | None]:
     ]
 
 
-def _portable(a: _Args) -> Tensors:
-    """The public ops' options. Layers, which have more, take PyG's path where this runs."""
-    (sources, targets, _), wide = portable.entries(a.pattern), wide_dtype(a.x_src.dtype)
-    x_j = a.x_src.to(wide).index_select(0, sources)
-    key_j = x_j if a.key_src is None else a.key_src.index_select(0, sources)
-    score = functional.leaky_relu(key_j + a.key_dst.index_select(0, targets), a.slope)
-    score = score if a.att is None else (score * a.att).sum(2)
-    weights = softmax(score, targets, num_nodes=a.pattern.num_targets)
-    weights = functional.dropout(weights, a.p, a.seed is not None)
-    out = scatter(x_j * weights.unsqueeze(2), targets, 0, a.pattern.num_targets)
-    out = (out if a.bias is None else out + a.bias.view(out.shape[1:])).to(a.out_dtype)
-    if not a.with_weights or a.pattern.loops == "keep":
-        return out, weights if a.with_weights else None
-    ends = edge_tensor(a.pattern.edges)
-    is_used = functional.pad((ends[0] != ends[1]).long(), (0, count_loops(a.pattern)), value=1)
-    return out, functional.pad(weights, (0, 0, 1, 0))[is_used.cumsum(0) * is_used]
-
-
 def _backward(
     backend: Backend, a: _Args, outputs: Tensors, grads: Tensors, needs: Collection[str]
 ) -> Grads:
@@ -315,7 +294,6 @@ _op = register(
         check=_check,
         outputs=_outputs,
         forward=_forward,
-        portable=_portable,
         backward=_backward,
         differentiable=2,
         saved_outputs=[2],

@@ -14,7 +14,6 @@ from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, Messages, cast, wide_dtype
 from nasc_kernels.graph.pattern import Edges, Pattern, count_edges, read_edges
 from nasc_kernels.graph.prepare import looked_up, prepare_pattern
-from nasc_kernels.ops import portable
 from nasc_kernels.ops.messages import check_plain_pattern
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
@@ -71,11 +70,6 @@ def _forward(backend: Backend, a: _Args) -> Tensors:
     ]
 
 
-def _portable(a: _Args) -> Tensors:
-    (sources, targets, _), wide = portable.entries(a.pattern), wide_dtype(a.x_src.dtype)
-    return [(a.x_src.index_select(0, sources).to(wide) * a.x_dst.index_select(0, targets)).sum(2)]
-
-
 def _backward(
     backend: Backend, a: _Args, outputs: Tensors, grads: Tensors, needs: Collection[str]
 ) -> Grads:
@@ -97,7 +91,6 @@ _op = register(
         ],
         forward=_forward,
         backward=_backward,
-        portable=_portable,
         differentiable=1,
     )
 )

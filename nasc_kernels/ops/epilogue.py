@@ -62,11 +62,6 @@ def _check(a: _Args) -> None:
         raise ValueError("epilogue needs relu or a seed, or it has no bits to return")
 
 
-def _portable(a: _Args) -> Tensors:
-    out = torch.nn.functional.dropout(a.y.relu() if a.relu else a.y, a.p, a.seed is not None)
-    return [out if a.addend is None else out + a.addend]
-
-
 def _forward(backend: Backend, a: _Args) -> Tensors:
     mix = None if a.addend is None else Mix(a.addend)
     return backend.epilogue(a.y, None, a.relu, dropout_of(a.p, a.seed), mix, _out_dtype(a))
@@ -90,7 +85,6 @@ _op = register(
         check=_check,
         outputs=lambda a: [Output(a.y.shape, _out_dtype(a)), bits_output(*a.y.shape)],
         forward=_forward,
-        portable=_portable,
         backward=_backward,
         differentiable=1,
         saved_outputs=[1],

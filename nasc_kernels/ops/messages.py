@@ -13,14 +13,11 @@ from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
-from torch_geometric.utils import scatter
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import ACTIVATIONS, Backend, Csr, Messages, cast, wide_dtype
-from nasc_kernels.backends.reference.messages import activate, terms
 from nasc_kernels.graph.pattern import Edges, Pattern, check_pattern, count_edges
 from nasc_kernels.graph.prepare import looked_up, prepare_pattern
-from nasc_kernels.ops import portable
 from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM
 from nasc_kernels.ops.spmm import read_sized
 from nasc_kernels.runtime import checks
@@ -215,7 +212,7 @@ def _by(backend: Backend, a: _Args, pattern: Pattern, by_source: bool) -> Csr:
 
 
 def _counts(by_target: Csr) -> Tensor:
-    return by_target.rowptr.diff().clamp_(min=1).view(-1, 1, 1)
+    return by_target.lengths().clamp_(min=1).view(-1, 1, 1)
 
 
 def _forward(backend: Backend, a: _Args, with_signs: bool = False) -> Tensors:
@@ -224,13 +221,6 @@ def _forward(backend: Backend, a: _Args, with_signs: bool = False) -> Tensors:
         return backend.messages(csr, inputs, a.src.dtype)
     total, signs, _ = backend.messages(csr, inputs, wide_dtype(a.src.dtype))
     return cast(total / _counts(csr), a.src.dtype), signs, None
-
-
-def _portable(a: _Args) -> Tensors:
-    sources, targets, _ = portable.entries(a.pattern)
-    z, gate, weight = terms(_inputs(a), sources, targets, None)
-    values = activate(z, a.act, a.slope) * gate * weight
-    return [scatter(values, targets, 0, a.pattern.num_targets, a.reduce).to(a.src.dtype)]
 
 
 def _backward(
@@ -278,7 +268,6 @@ _op = register(
         outputs=_outputs,
         forward=_forward,
         backward=_backward,
-        portable=_portable,
         differentiable=1,
         saved_outputs=[1, 2],
         unsaved=lambda a, needs: _inputs(a).unread(needs),
@@ -338,7 +327,6 @@ _signed_op = register(
         outputs=_signed_outputs,
         forward=_signed_forward,
         backward=_signed_backward,
-        portable=_portable,
         differentiable=2,
         saved_outputs=[1, 2],
         unsaved=lambda a, needs: _inputs(a, with_signs=True).unread(needs),

@@ -226,7 +226,6 @@ _op = register(
         check=_check,
         outputs=_outputs,
         forward=_forward,
-        portable=None,
         backward=_backward,
         differentiable=1,
         saved_outputs=[1, 2, 3],

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-import torch
 from torch import Tensor
 
 from nasc_kernels.backends.interface import Backend, Mix
-from nasc_kernels.backends.reference.epilogue import skip_term
 from nasc_kernels.graph.matrix import make_matrix
 from nasc_kernels.graph.pattern import (
     Edges,
     read_edges,
     without_size,
 )
-from nasc_kernels.ops import portable
 from nasc_kernels.ops.skip import (
     RowGrads,
     Shares,
@@ -84,14 +81,6 @@ def propagate_with_skip(args: SkipArgs) -> tuple[Tensor, Tensor]:
     return h, skip
 
 
-def _portable(a: SkipArgs) -> Tensors:
-    h = portable.multiply(a.matrix, a.x)
-    x_dst = targets_of(a).to(h.dtype)
-    logits = None if a.gate is None else torch.cat([x_dst, h], dim=1) @ a.gate.to(h.dtype).T
-    skip = skip_term(Mix(x_dst, h, logits, a.x_share, a.h_share))
-    return h.to(a.x.dtype), skip.to(a.x.dtype)
-
-
 def _unsaved(a: SkipArgs, needs: Collection[str]) -> Collection[str]:
     return ("x", "x_dst") if a.gate is None and "edge_weight" not in needs else ()
 
@@ -117,7 +106,6 @@ _op = register(
         check=check_skip_args,
         outputs=lambda a: [h_output(a), h_output(a), logits_output(a)],
         forward=lambda backend, a: propagate_and_gate(backend, a, with_skip=True),
-        portable=_portable,
         backward=_backward,
         differentiable=2,
         saved_outputs=[0, 2],

@@ -140,7 +140,9 @@ def gate_logits(backend: Backend, gate: Tensor, x: Tensor, h: Tensor) -> Tensor:
     """`[x, h] gateᵀ`, without the last axis for a gate a node."""
     gate_x, gate_h = gate.chunk(2, dim=1)
     if gate.size(0) == 1:
-        return torch.addmv(x.to(gate.dtype) @ gate_x[0], h.to(gate.dtype), gate_h[0])
+        return x.to(gate.dtype) @ gate_x[0] + h.to(gate.dtype) @ gate_h[0]
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():  # Neither may record an `out`.
+        return torch.addmm(x @ gate_x.T, h, gate_h.T)
     logits = product(backend, x, gate_x.T)
     return product(backend, h, gate_h.T, logits, out=logits)
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, Mix
-from nasc_kernels.backends.reference.epilogue import skip_term
 from nasc_kernels.ops.epilogue import bits_output, masked_grad
 from nasc_kernels.ops.nasc_propagate import shares_of
 from nasc_kernels.ops.skip import (
@@ -98,12 +97,6 @@ def _forward(backend: Backend, a: _Args) -> Tensors:
     return out, logits, bits
 
 
-def _portable(a: _Args) -> Tensors:
-    y = torch.nn.functional.dropout(a.y.relu() if a.relu else a.y, a.p, a.seed is not None)
-    logits = None if a.gate is None else torch.cat([a.x, a.h], dim=1).to(a.gate.dtype) @ a.gate.T
-    return [(y + skip_term(Mix(a.x, a.h, logits, a.x_share, a.h_share))).to(_out_dtype(a))]
-
-
 def _backward(
     backend: Backend, a: _Args, outputs: Tensors, grads: Tensors, needs: Collection[str]
 ) -> Grads:
@@ -126,7 +119,6 @@ _op = register(
         check=_check,
         outputs=_outputs,
         forward=_forward,
-        portable=_portable,
         backward=_backward,
         differentiable=1,
         saved_outputs=[1, 2],

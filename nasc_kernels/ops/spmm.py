@@ -24,7 +24,6 @@ from nasc_kernels.graph.pattern import (
     read_edges,
     without_size,
 )
-from nasc_kernels.ops import portable
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import is_traced
 from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
@@ -169,12 +168,6 @@ def _forward(backend: Backend, a: _Args) -> Tensors:
     return [backend.propagate(*form, a.x, a.out_dtype, a.scale, a.bias, a.addend, a.addend_scale)]
 
 
-def _portable(a: _Args) -> Tensors:
-    out = a.scale * portable.multiply(a.matrix, a.x)
-    out = out if a.bias is None else out + a.bias
-    return [(out if a.addend is None else out + a.addend_scale * a.addend).to(a.out_dtype)]
-
-
 def _scatters(backend: Backend, a: _Args, grad: Tensor) -> bool:
     """Whether backward does without the transpose. Forward has kept a matrix without weights."""
     is_plain = a.matrix.edge_weight is None and a.x.dtype == grad.dtype
@@ -211,7 +204,6 @@ _op = register(
         check=_check,
         outputs=_outputs,
         forward=_forward,
-        portable=_portable,
         backward=_backward,
         differentiable=1,
         unsaved=lambda a, needs: ("bias", "addend", *["x"] * ("edge_weight" not in needs)),

@@ -46,11 +46,10 @@ class Op(Generic[Args]):
             registered op, which anybody may call; in eager mode the op's function has checked.
         outputs: The shape and dtype of each output. An absent output is None; a caller must
             ignore it, because a registered op has to return an empty tensor in its place.
-        forward: Computes the outputs. On the reference back end it must be differentiable.
+        forward: Computes the outputs. On the reference back end it must be differentiable, and
+            for a public op also such that TorchScript's tracer and ONNX can follow it.
         backward: Takes the arguments, the saved outputs, the outputs' gradients and the names
             of the arguments that need a gradient, and returns at least those gradients.
-        portable: Leave it out: `forward` on the reference back end is taking its place under
-            TorchScript's tracer and ONNX.
         differentiable: How many of the leading outputs have a gradient.
         saved_outputs: The positions of the other outputs, and of any that backward needs.
         unsaved: Given the names that need a gradient, names the arguments of which backward needs
@@ -71,7 +70,6 @@ class Op(Generic[Args]):
     unsaved: Callable[[Args, Collection[str]], Collection[str]] = lambda args, needs: ()
     is_layer: bool = True
     piecewise_linear: bool = False
-    portable: Callable[[Args], Tensors] | None = None
 
     def __post_init__(self) -> None:
         self.fields = Fields(self.args_type)

@@ -22,7 +22,6 @@ from nasc_kernels.runtime.compat import (
 )
 from nasc_kernels.runtime.fields import Args
 from nasc_kernels.runtime.op import Grads, Op, Output, Tensors, Values, make_stand_in
-from nasc_kernels.runtime.records import record_fallback
 from nasc_kernels.runtime.replay import as_in_forward
 
 _LIBRARY = torch.library.Library("nasc_kernels", "FRAGMENT")
@@ -107,11 +106,9 @@ def register(op: Op[Args]) -> Callable[[Args], Tensors]:
             args = op.as_in_forward(args)
         if not takes_registered_op(first):
             return op.apply(args)
-        if op.portable is None or (reason := portable_reason()) is None:
-            return forward_op(*fields.flatten(args))
-        if op.is_layer:
-            record_fallback(f"{op.name}: {reason}")
-        return op.portable(args)
+        if (reason := portable_reason()) is not None:
+            return op.fall_back(args, reason)
+        return forward_op(*fields.flatten(args))
 
     return call
 

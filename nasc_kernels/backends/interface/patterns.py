@@ -74,6 +74,10 @@ class Csr:
     def num_rows(self) -> int:
         return self.rowptr.numel() - 1
 
+    def lengths(self) -> Tensor:
+        """Each row's number of entries, in a new tensor."""
+        return self.rowptr.diff()
+
 
 class Sorting(NamedTuple):
     """Asks for checked edges as a `Csr`: a stable sort by row, where an added loop ends its row."""

@@ -16,7 +16,7 @@ def _score(csr: Csr, rows: Tensor, inputs: Attention) -> tuple[Tensor, Tensor]:
     """Each entry's argument of LeakyReLU, and its score `[entries, H]`."""
     wide = wide_dtype(inputs.x_src.dtype)
     key_src = inputs.x_src if inputs.key_src is None else inputs.key_src
-    z = key_src.to(wide)[csr.col] + inputs.key_dst.to(wide)[rows]
+    z = key_src.to(wide).index_select(0, csr.col) + inputs.key_dst.to(wide).index_select(0, rows)
     if inputs.edge_attr is not None:
         edge = inputs.edge_attr[csr.ids]
         z = z + (edge if inputs.edge_proj is None else edge @ inputs.edge_proj).view(z.shape)
@@ -51,7 +51,8 @@ def attention(
     weights = (score - largest[rows]).exp()
     total = sum_by(rows, weights, csr.num_rows)
     weights = weights / total[rows] * _dropout_scale(csr, inputs, score)
-    out = sum_by(rows, weights[:, :, None] * inputs.x_src.to(score.dtype)[csr.col], csr.num_rows)
+    x_j = inputs.x_src.to(score.dtype).index_select(0, csr.col)
+    out = sum_by(rows, weights[:, :, None] * x_j, csr.num_rows)
     if bias is not None:
         out = out + bias.view(out.shape[1:])
     if addend is not None:

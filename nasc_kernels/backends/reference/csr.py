@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,8 +11,44 @@ from torch import Tensor
 from nasc_kernels.backends.interface import Csr, Form, Sorting, Survey, Weighting
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unsorted(Csr):
+    """A pattern for a traced program, whose entries stay in the order of their ids.
+
+    Only this back end takes it, and only in the forward functions. Its sizes may be symbols.
+    """
+
+    rows: Tensor
+    counts: Tensor
+
+    @property
+    def num_rows(self) -> int:
+        return self.counts.size(0)
+
+    def lengths(self) -> Tensor:
+        return self.counts.clone()
+
+
+def unsorted(
+    row: Tensor, col: Tensor, num_rows: int, num_cols: int, drop_loops: bool, added_loops: int
+) -> Unsorted:
+    """What `build` would make of unchecked edges, without a sort and with no branch on a size."""
+    row, col, num_edges = row.long(), col.long(), row.size(0)
+    ids, nodes = (torch.arange(count, device=row.device) for count in (num_edges, added_loops))
+    if drop_loops:
+        is_kept = row != col
+        row, col, ids = row[is_kept], col[is_kept], ids[is_kept]
+    row, col = torch.cat([row, nodes]), torch.cat([col, nodes])
+    counts = row.new_zeros((num_rows,)).scatter_add(0, row, torch.ones_like(row))
+    rowptr = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+    ids, num_ids = torch.cat([ids, nodes + num_edges]), num_edges + added_loops
+    return Unsorted(rowptr, col, ids, num_cols, num_ids, rows=row, counts=counts)
+
+
 def entry_rows(csr: Csr) -> Tensor:
     """The row of each entry."""
+    if isinstance(csr, Unsorted):
+        return csr.rows
     return torch.repeat_interleave(csr.rowptr.diff(), output_size=csr.col.numel())
 
 
@@ -27,7 +64,10 @@ def survey(edge_index: Tensor, sizes: tuple[int, int] | None) -> Survey:
 
 
 def build(sorting: Sorting, weighting: Weighting | None) -> Form:
-    csr = sorting.answer(_sort)
+    return with_values(sorting.answer(_sort), weighting)
+
+
+def with_values(csr: Csr, weighting: Weighting | None) -> Form:
     return Form(csr, None if weighting is None else _values(csr, weighting))
 
 
@@ -69,11 +109,11 @@ def _values(csr: Csr, weighting: Weighting) -> Tensor:
     targets, sources, num_sources = entry_rows(csr), csr.col, csr.num_cols
     if target_rowptr is not None:
         targets, sources, num_sources = sources, targets, csr.num_rows
-    counts = (csr.rowptr if target_rowptr is None else target_rowptr).diff().to(dtype)
+    counts = (csr.lengths() if target_rowptr is None else target_rowptr.diff()).to(dtype)
     of_target = counts.reciprocal().masked_fill(counts == 0, 0) if mean else torch.ones_like(counts)
     own = 1 if by_entry is None else by_entry
     if not sym:
         return own * of_target[targets]
     root = counts.rsqrt().masked_fill(counts == 0, 0) if root is None else root
-    of_source = torch.nn.functional.pad(root, (0, num_sources - root.numel()), value=lone)
+    of_source = torch.cat([root, root.new_full((num_sources,), lone)])
     return own * (root * of_target)[targets] * of_source[sources]

@@ -20,6 +20,8 @@ def _scramble(x: Tensor) -> Tensor:
 
 def kept(dropout: Dropout, rows: Tensor, num_cols: int) -> Tensor:
     """Which elements of the int64 `rows` survive, as bool `[len(rows), num_cols]`."""
+    if torch.onnx.is_in_onnx_export():  # ONNX cannot hash, and has no backward to agree with.
+        return torch.rand((rows.size(0), num_cols), device=rows.device) >= dropout.p
     key = _scramble(_scramble(rows ^ dropout.seed) + (rows >> 32) + (dropout.seed >> 32))
     cols = torch.arange(num_cols, device=rows.device)
     return (_scramble(key[:, None] + cols * 0x9E3779B9) >> 8) >= dropout.threshold

@@ -11,7 +11,7 @@ from torch.nn import functional
 from nasc_kernels.backends.interface import Csr, MessageGrads, Messages, wide_dtype
 from nasc_kernels.backends.reference.csr import entry_rows
 from nasc_kernels.backends.reference.epilogue import from_bits, to_bits
-from nasc_kernels.backends.reference.propagate import sum_by
+from nasc_kernels.backends.reference.propagate import extreme_by, sum_by
 
 
 def activate(z: Tensor, act: str, slope: float) -> Tensor:
@@ -55,13 +55,7 @@ def messages(
             assert csr.ids is not None
             signs = to_bits(_passes(z, inputs))[csr.ids.argsort()]
         return sum_by(rows, values, csr.num_rows).to(out_dtype), signs, None
-    best = values.new_zeros(csr.num_rows, *values.shape[1:]).scatter_reduce(
-        0,
-        rows[:, None, None].expand_as(values),
-        values,
-        "amax" if inputs.extreme > 0 else "amin",
-        include_self=False,
-    )
+    best = extreme_by(rows, values, csr.num_rows, inputs.extreme > 0)
     ties = sum_by(rows, (values == best[rows]).to(best.dtype), csr.num_rows) + (best == 0)
     return best.to(out_dtype, copy=True), best.detach(), ties
 
@@ -76,7 +70,7 @@ def messages_backward(
 ) -> MessageGrads:
     rows = entry_rows(csr)
     sources, targets = (rows, csr.col) if by_source else (csr.col, rows)
-    grad = grad_out.to(wide_dtype(inputs.src.dtype))[targets]
+    grad = grad_out.to(wide_dtype(inputs.src.dtype)).index_select(0, targets)
     if inputs.unread(needs):
         dz = grad if inputs.weight is None else grad * inputs.weight[csr.ids].unsqueeze(2)
         if kept is not None:

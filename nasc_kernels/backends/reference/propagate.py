@@ -11,7 +11,22 @@ from nasc_kernels.backends.reference.epilogue import skip_term
 
 
 def sum_by(index: Tensor, terms: Tensor, size: int) -> Tensor:
-    return terms.new_zeros(size, *terms.shape[1:]).index_add(0, index, terms)
+    """Not by `index_add`, which ONNX gets wrong where an index repeats."""
+    return terms.new_zeros((size, *terms.shape[1:])).scatter_add(0, _spread(index, terms), terms)
+
+
+def extreme_by(index: Tensor, terms: Tensor, size: int, largest: bool) -> Tensor:
+    """The largest or the smallest of each row's terms, or 0 if it has none."""
+    how, places = "amax" if largest else "amin", _spread(index, terms)
+    start = terms.new_zeros((size, *terms.shape[1:]))
+    if not torch.onnx.is_in_onnx_export():
+        return start.scatter_reduce(0, places, terms, how, include_self=False)
+    # ONNX always includes the start, so that is made one of the row's terms.
+    return start.scatter(0, places, terms).scatter_reduce(0, places, terms, how)
+
+
+def _spread(index: Tensor, terms: Tensor) -> Tensor:
+    return index.long().view(-1, *[1] * (terms.dim() - 1)).expand_as(terms)
 
 
 def propagate(
@@ -25,7 +40,7 @@ def propagate(
     addend_scale: float = 1.0,
     reuse: Tensor | None = None,
 ) -> Tensor:
-    messages = x.to(wide_dtype(x.dtype))[csr.col]
+    messages = x.to(wide_dtype(x.dtype)).index_select(0, csr.col)
     if values is not None:
         messages = messages * values[:, None]
     out = scale * sum_by(entry_rows(csr), messages, csr.num_rows)
