@@ -6,7 +6,7 @@
 # MACHINE names the folder under bench/results. DATA_ROOT holds the real data sets, or receives
 # them. DEVICE=cuda measures a GPU. A part that fails keeps its old result, and the others go on.
 set -u
-all=(layers any-layer wrapped coverage small edges edge-kernels sweep models overhead scaling capacity mesh)
+all=(edge-kernels any-layer coverage edges small layers sweep mesh wrapped models)
 if (($# < 2)); then
     echo "usage: $0 MACHINE DATA_ROOT [PART...]; the parts are ${all[*]}" >&2
     exit 2
@@ -19,21 +19,20 @@ shift 2
 status=0
 for part; do
     case $part in
-        layers) words=(layers --dataset Cora tolokers arxiv-like --root "$root" --budget 1.5) ;;
-        any-layer) words=(layers --layers GINConv GraphConv APPNP TransformerConv SAGEConv-max GINEConv
-            --dataset tolokers arxiv-like --root "$root" --budget 1.5) ;;
-        wrapped) words=(layers --layers WithNASC WithNASC-own GATv2-residual --dataset tolokers
-            --root "$root" --against pyg --budget 3) ;;
-        coverage) words=(coverage --budget 0.3) ;;
-        small) words=(small) ;;
-        edges) words=(edges --cases networks --budget 1) ;;
-        edge-kernels) words=(edges --cases kernels --against compiled --budget 1) ;;
-        sweep) words=(layers --plot "$out") ;;
-        models) words=(models --dataset Cora CiteSeer chameleon cornell texas wisconsin --root "$root") ;;
-        overhead) words=(overhead --scale 1 --rounds 7) ;;
-        scaling) words=(scaling --dataset tolokers --root "$root" --budget 1) ;;
-        capacity) words=(scaling --parts capacity) ;;
+        edge-kernels) words=(edges --cases kernels --against compiled --budget 0.7) ;;
+        any-layer) words=(layers --layers TransformerConv --dataset tolokers arxiv-like
+            --root "$root" --budget 1) ;;
+        coverage) words=(coverage --budget 0.15) ;;
+        edges) words=(edges --cases mesh mesh-indexed equivariant edgeconv pna gated mesh-recompute
+            schnet-recompute painn-recompute pointnet-recompute --budget 0.7) ;;
+        small) words=(small --budget 0.25) ;;
+        layers) words=(layers --layers GATv2Conv GATConv GCNConv SAGEConv NASCConv
+            --dataset Cora tolokers arxiv-like --root "$root" --budget 0.7) ;;
+        sweep) words=(layers --plot "$out" --budget 0.3) ;;
         mesh) words=(scaling --parts mesh) ;;
+        wrapped) words=(layers --layers WithNASC WithNASC-own GATv2-residual --dataset tolokers
+            --root "$root" --against pyg --budget 1) ;;
+        models) words=(models --dataset Cora chameleon --root "$root") ;;
         *) echo "there is no part '$part'; the parts are ${all[*]}" >&2; exit 2 ;;
     esac
     SECONDS=0

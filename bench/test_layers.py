@@ -15,7 +15,7 @@ from nasc_kernels.bench.cases.cases import LAYERS, make_case
 from nasc_kernels.bench.cases.graphs import Workload, molecules
 from nasc_kernels.bench.cases.sources import find_graph
 from nasc_kernels.bench.commands.layers import enter
-from nasc_kernels.bench.harness.timing import timed
+from nasc_kernels.runtime.timing import timed
 
 _PAIRS = [
     (layer, name)

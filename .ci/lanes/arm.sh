@@ -14,7 +14,7 @@ if [ ! -d "$root/site" ]; then
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --no-deps torch==2.9.1
   pip install -q --target "$root/site" --only-binary :all: --python-version 3.11 \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    torch_geometric pytest hypothesis sympy networkx filelock typing_extensions
+    torch_geometric tabulate pytest hypothesis sympy networkx filelock typing_extensions
 fi
 enter_copy
 CXX=aarch64-linux-gnu-g++ NASC_MACHINE=aarch64 \

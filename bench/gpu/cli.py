@@ -106,12 +106,12 @@ def _saving(work: Path, archive: Path) -> Iterator[None]:
 
 
 def _pack(work: Path, archive: Path) -> None:
-    draft = archive.with_suffix(".tmp")
-    with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as packed:
+    from nasc_kernels.runtime.files import atomically  # The package imports torch.
+
+    with atomically(archive) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as packed:
         for path in sorted(work.iterdir()):
             with suppress(FileNotFoundError):  # A running command may rename its draft.
                 packed.write(path, path.name)
-    draft.replace(archive)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -91,6 +91,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
     folders = [args.json.parent] if args.json else []
     if args.json and args.json.is_dir():
         raise BenchmarkError(f"--json needs a file's name, but {args.json} is a directory")
+    if args.json and args.json.exists() and not args.json.is_file():  # It would be replaced.
+        raise BenchmarkError(f"--json needs a regular file, but {args.json} is a device or a pipe")
     if args.plot:
         plot.require_matplotlib()
         folders.append(args.plot)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +22,7 @@ from nasc_kernels.nn import WithNASC
 from nasc_kernels.runtime.compat import as_listener
 from nasc_kernels.runtime.measure import peak_memory
 from nasc_kernels.runtime.records import Explanation, Way, record_calls
+from nasc_kernels.runtime.timing import in_turns, timed
 
 _MIN_REPEATS, _MAX_REPEATS, _BUDGET_SECONDS = 3, 20, 2.0
 _VERDICTS = {
@@ -198,17 +198,9 @@ def _routes(run: Run) -> tuple[int, dict[str, str], dict[str, int], dict[str, Ex
 def _median_seconds(
     steps: Sequence[Callable[[], Callable[[], Results]]], device: torch.device
 ) -> list[float]:
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
+    def seconds(prepare: Callable[[], Callable[[], Results]]) -> float:
+        return timed(prepare(), device)[1]
 
-    times: list[list[float]] = [[] for _ in steps]
-    while len(times[0]) < _MIN_REPEATS or (
-        len(times[0]) < _MAX_REPEATS and sum(map(sum, times)) < _BUDGET_SECONDS
-    ):
-        for prepare, samples in zip(steps, times, strict=True):
-            step, start = prepare(), now()
-            step()
-            samples.append(now() - start)
-    return [statistics.median(samples) for samples in times]
+    timers = {place: partial(seconds, prepare) for place, prepare in enumerate(steps)}
+    times = in_turns(timers, _BUDGET_SECONDS / len(steps), _MIN_REPEATS, _MAX_REPEATS)
+    return [statistics.median(samples) for samples in times.values()]

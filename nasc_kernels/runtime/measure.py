@@ -1,4 +1,4 @@
-"""How much memory a call takes."""
+"""How much memory a call takes, and whether it ran out."""
 
 from __future__ import annotations
 
@@ -12,6 +12,19 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.runtime.compat import is_view_of_parameter
+
+_OUT_OF_MEMORY = (
+    "bad_alloc",
+    "can't allocate memory",
+    "not enough memory",
+    "out of memory",
+    "size calculation overflowed",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch raises a plain RuntimeError on a CPU, so only its words tell."""
+    return isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 class MemoryUse(NamedTuple):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from nasc_kernels.runtime.files import atomically, draft_of
 from nasc_kernels.train.errors import InputError, summary
 
 
@@ -25,7 +25,7 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path 
             target.parent.mkdir(parents=True, exist_ok=True)
             if target.exists() and not target.is_file():  # A device or a pipe would be destroyed.
                 raise InputError(f"{path} is not a regular file: name one")
-            probe = _draft_of(target) if target.exists() else target
+            probe = draft_of(target) if target.exists() else target
             probe.touch(exist_ok=False)
             probe.unlink()
         except (OSError, RuntimeError) as error:
@@ -35,22 +35,15 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path 
 
 @contextmanager
 def drafting(path: Path) -> Iterator[Path]:
-    """The path of a file that takes the place of `path` once it is complete and on the disk."""
-    path = path.resolve()  # Write through a symbolic link, and not over it.
-    draft = _draft_of(path)
+    """`atomically`, with an error that tells the user what to do."""
     try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with atomically(path) as draft:
+            yield draft
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError.
         raise InputError(
             f"cannot write {path} ({summary(error)}); any earlier version is intact: free some "
             "space or choose another path"
         ) from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 @contextmanager
@@ -58,7 +51,3 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """`drafting`, as an open file."""
     with drafting(path) as draft, draft.open("wb") as file:
         yield file
-
-
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f".nasc-{secrets.token_hex(6)}.tmp")

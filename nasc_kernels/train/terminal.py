@@ -10,9 +10,8 @@ from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any, NoReturn, TextIO
 
+from nasc_kernels.runtime.measure import is_out_of_memory
 from nasc_kernels.train.errors import InputError, summary
-
-_MEMORY_MESSAGES = ("can't allocate memory", "out of memory", "size calculation overflowed")
 
 
 class OneLineParser(argparse.ArgumentParser):
@@ -64,7 +63,7 @@ def run_command(name: str, action: Callable[[], None], memory_advice: str) -> in
         except InputError as error:
             return fail(str(error))
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, MemoryError) or any(t in str(error) for t in _MEMORY_MESSAGES):
+            if is_out_of_memory(error):
                 return fail(f"out of memory ({summary(error)}): {memory_advice}")
             raise
         except KeyboardInterrupt as interrupt:

@@ -146,6 +146,12 @@ def test_an_interrupted_run_prints_its_rows_and_keeps_the_old_file(monkeypatch, 
     assert "GCNConv" in capsys.readouterr().out and path.read_text() == "old"
 
 
+def test_a_pipe_is_not_replaced_by_the_result(tmp_path, capsys):
+    os.mkfifo(tmp_path / "pipe")
+    assert main(["--json", str(tmp_path / "pipe")]) == 1 and (tmp_path / "pipe").is_fifo()
+    assert "needs a regular file" in capsys.readouterr().err
+
+
 def test_another_format_is_refused(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(ValueError, match="format 2; this version reads 1"):

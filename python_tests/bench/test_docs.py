@@ -11,9 +11,8 @@ from nasc_kernels.bench.harness import report
 REPOSITORY = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_page_matches_the_results(name):
-    page = REPOSITORY / name
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page_matches_the_results(page):
     text = page.read_text(encoding="utf-8")
     assert text.count("<!-- results: ") == text.count("<!-- end of results -->")
     assert text == regenerated(page, REPOSITORY / "bench" / "results"), "run bench/update_docs.py"
@@ -32,6 +31,25 @@ def test_only_the_marked_parts_are_rewritten(tmp_path):
 
     text = regenerated(page, tmp_path / "results")
     assert text.startswith("before\n") and "between\n" in text and "stale" not in text
-    assert "| GCNConv | 2.00× (9.00×) |" in text and "No result is recorded." in text
+    assert (
+        "| GCNConv | 2.00× (9.00×) |" in " ".join(text.split()) and "No result is recorded." in text
+    )
     page.write_text(text, encoding="utf-8")
     assert regenerated(page, tmp_path / "results") == text
+
+
+def test_the_showcase_is_without_our_product_and_beside_the_fastest_rival(tmp_path):
+    def records(**seconds):
+        return {name: {"seconds": each, "peak_bytes": each} for name, each in seconds.items()}
+
+    stored = report.load(next((REPOSITORY / "bench" / "results").glob("*/layers.json")))
+    layer = {"layer": "GCNConv", "graph": {"name": "tolokers", "edges": 7}}
+    layer |= {"contenders": records(fused=1, PyG=10, CSR=3), report.TORCHS_PRODUCT: {"seconds": 2}}
+    case = {"case": "rgcn", "edges": 8, "contenders": records(fused=2, stock=8, compiled=6)}
+    (tmp_path / "results" / "box").mkdir(parents=True)
+    for stem, row in {"layers": layer, "edge-kernels": case}.items():
+        report.save(stored | {"rows": [row]}, tmp_path / "results" / "box" / f"{stem}.json")
+    (tmp_path / "page.md").write_text("<!-- results: showcase -->\n<!-- end of results -->")
+
+    text = " ".join(regenerated(tmp_path / "page.md", tmp_path / "results").split())
+    assert "| GCNConv | 7 | 5.00× | 1.50× | 0.10 | | RGCNConv | 8 | 4.00× | 3.00× | 0.25 |" in text

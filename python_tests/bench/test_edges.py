@@ -64,9 +64,9 @@ def test_the_tables_give_ratios_to_stock_and_say_what_was_not_fused():
     fused = {"seconds": 2, "kept_bytes": 2**20, "peak_bytes": 2**22, "agrees": True}
     fused |= {"fused_calls": 0, "rewrites": [], "fallbacks": ["a hook"]}
     records = {"stock": stock, "fused": fused}
-    speed, memory = edge_tables.tables([{"case": "mesh", "edges": 9, "contenders": records}])
-    assert speed.rows == [["mesh", "9", "3,000", "1.50×"]] and "a hook" in speed.notes[0]
-    assert memory.rows == [["mesh", "4.00 / 8.00", "0.25 / 0.50"]]
+    (table,) = edge_tables.tables([{"case": "mesh", "edges": 9, "contenders": records}])
+    assert table.rows == [["mesh", "9", "3,000", "4.00 / 8.00", "1.50×", "0.25 / 0.50"]]
+    assert "a hook" in table.notes[-1]
 
 
 def test_kept_memory_is_the_result_without_what_was_freed():

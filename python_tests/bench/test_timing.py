@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nasc_kernels.bench.harness import power, timing
+from nasc_kernels.bench.harness import power
 from nasc_kernels.bench.harness.timing import OUT_OF_MEMORY, Failure, attempt, interleave
+from nasc_kernels.runtime import timing
 
 CPU = torch.device("cpu")
 
@@ -40,6 +41,13 @@ def test_only_slow_steps_that_decide_nothing_are_cut_short(costing):
     steps = {name: step(name, cost) for name, cost in costs.items()}
     found = interleave(steps, CPU, budget=1, rivals=[["best", "close", "far"]])
     assert [record["calls"] for record in found.values()] == [3, 3, 3, 1]
+
+
+def test_quick_steps_stop_at_the_most_calls_and_still_take_turns():
+    order = []
+    timers = {name: lambda name=name: order.append(name) or 0.001 for name in "ab"}
+    assert timing.in_turns(timers, budget=1, most=10)["a"] == [0.001] * 10
+    assert "".join(order) == "aabb" * 5
 
 
 def test_an_earlier_time_spares_a_call(costing):

@@ -14,10 +14,10 @@ from torch.nn import functional
 
 from nasc_kernels import backends
 from nasc_kernels.bench.cases.case import Case
-from nasc_kernels.bench.harness.timing import timed
 from nasc_kernels.graph import Graph
 from nasc_kernels.ops import spmm
 from nasc_kernels.ops.products import product
+from nasc_kernels.runtime.timing import timed
 
 _CACHED_SOURCES, _DEGREE, _WIDTH = 16, 256, 128  # The sources fit a first-level cache.
 

@@ -11,8 +11,8 @@ from torch_geometric.nn import MLP
 TWINS = ("GCNConv", "SAGEConv", "GCN2Conv", "GATConv", "GATv2Conv")
 OWN_LAYER = "MyConv"
 
-_EDGE_FEATURES, _KINDS = 4, 3
-_RELATION = ("node", "to", "node")
+EDGE_FEATURES, KINDS = 4, 3
+RELATION = ("node", "to", "node")
 _WITH_EDGES = "ResGatedGraphConv-edges TransformerConv-edges"  # Beside the forms without.
 _LEFT_OUT = """MessagePassing CuGraphGATConv CuGraphRGCNConv CuGraphSAGEConv DynamicEdgeConv
     FusedGATConv GravNetConv PANConv SplineConv XConv"""
@@ -35,7 +35,7 @@ def names() -> list[str]:
 def make_layer(name: str, width: int) -> Module:
     """The layer with `width` channels in and out. `MLP` has ReLU, and by default batch norm."""
     cls = MyConv if name == OWN_LAYER else getattr(convs, name.removesuffix("-edges"))
-    both, rank, types = (width, width), _EDGE_FEATURES, (["node"], [_RELATION])
+    both, rank, types = (width, width), EDGE_FEATURES, (["node"], [RELATION])
     heads = 1 if width % 4 else 4
     split = (width, width // heads, heads)
 
@@ -45,7 +45,7 @@ def make_layer(name: str, width: int) -> Module:
     recipes: dict[str, Any] = {
         "AGNNConv LGConv SimpleConv WLConv WLConvContinuous": cls,
         "AntiSymmetricConv FAConv": lambda: cls(width),
-        "ChebConv FastRGCNConv RGATConv RGCNConv": lambda: cls(*both, _KINDS),
+        "ChebConv FastRGCNConv RGATConv RGCNConv": lambda: cls(*both, KINDS),
         "GATConv GATv2Conv SuperGATConv TransformerConv": lambda: cls(*split),
         "HANConv HGTConv": lambda: cls(*both, types, heads),
         "APPNP": lambda: cls(10, 0.1),
@@ -63,8 +63,8 @@ def make_layer(name: str, width: int) -> Module:
         "GMMConv": lambda: cls(*both, rank, 3),
         "GPSConv": lambda: cls(width, convs.GINConv(net(width, *both)), heads),
         "GatedGraphConv": lambda: cls(width, 2),
-        "HEATConv": lambda: cls(*split[:2], _KINDS, _KINDS, 5, rank, 5, heads),
-        "HeteroConv": lambda: cls({_RELATION: convs.SAGEConv(*both)}),
+        "HEATConv": lambda: cls(*split[:2], KINDS, KINDS, 5, rank, 5, heads),
+        "HeteroConv": lambda: cls({RELATION: convs.SAGEConv(*both)}),
         "NNConv": lambda: cls(*both, net(rank, 128, width * width), "mean"),
         "PDNConv": lambda: cls(*both, rank, 8),
         "PNAConv": lambda: cls(
@@ -89,7 +89,7 @@ def make_layer(name: str, width: int) -> Module:
         "TransformerConv-edges": lambda: cls(*split, edge_dim=rank),
         OWN_LAYER: lambda: cls("mean"),
     }
-    layer: Module = _entry(recipes, name, lambda: cls(*both))()
+    layer: Module = entry(recipes, name, lambda: cls(*both))()
     return layer
 
 
@@ -98,10 +98,10 @@ def make_inputs(name: str, x: Tensor, edge_index: Tensor) -> tuple[Any, ...]:
     nodes, edges = x.size(0), edge_index.size(1)
 
     def kinds(count: int) -> Tensor:
-        return torch.randint(_KINDS, (count,), device=x.device)
+        return torch.randint(KINDS, (count,), device=x.device)
 
     attr, (pos, normal) = (
-        x.new_empty(edges, _EDGE_FEATURES).uniform_(),
+        x.new_empty(edges, EDGE_FEATURES).uniform_(),
         x.new_empty(2, nodes, 3).normal_(),
     )
     if name in ("GENConv", "GINEConv"):  # Models embed the edges' features before these.
@@ -111,7 +111,7 @@ def make_inputs(name: str, x: Tensor, edge_index: Tensor) -> tuple[Any, ...]:
         f"CGConv GMMConv NNConv PDNConv PNAConv {_WITH_EDGES}": (x, edge_index, attr),
         "FastRGCNConv RGATConv RGCNConv": (x, edge_index, kinds(edges)),
         "FAConv GCN2Conv": (x, x, edge_index),
-        "HANConv HGTConv HeteroConv": ({"node": x}, {_RELATION: edge_index}),
+        "HANConv HGTConv HeteroConv": ({"node": x}, {RELATION: edge_index}),
         "PointGNNConv PointNetConv PointTransformerConv": (x, pos, edge_index),
         "DNAConv": (torch.stack([x, x.flip(0)], 1).detach().requires_grad_(), edge_index),
         "HEATConv": (x, edge_index, kinds(nodes), kinds(edges), attr),
@@ -120,9 +120,10 @@ def make_inputs(name: str, x: Tensor, edge_index: Tensor) -> tuple[Any, ...]:
         "SignedConv": (x, edge_index, edge_index.flip(0)),
         "WLConv": (kinds(nodes), edge_index),
     }
-    found: tuple[Any, ...] = _entry(inputs, name, (x, edge_index))
+    found: tuple[Any, ...] = entry(inputs, name, (x, edge_index))
     return found
 
 
-def _entry(table: dict[str, Any], name: str, default: Any) -> Any:
+def entry(table: dict[str, Any], name: str, default: Any) -> Any:
+    """The value whose key, a list of words, has this name."""
     return next((value for key, value in table.items() if name in key.split()), default)

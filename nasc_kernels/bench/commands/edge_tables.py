@@ -1,4 +1,4 @@
-"""The tables of `nasc-bench edges`."""
+"""The table of `nasc-bench edges`."""
 
 from nasc_kernels.bench.cases.case import FUSED
 from nasc_kernels.bench.commands.edges import RIVALS, STOCK
@@ -16,21 +16,20 @@ _SIZES = ("kept_bytes", "peak_bytes")
 
 def tables(rows: list[Row]) -> list[Table]:
     names = [name for name in (FUSED, *RIVALS) if name in rows[0]["contenders"]]
-    speed = Table("Speed over stock, forward plus backward", ["case", "edges", "stock ms"], [])
-    memory = Table("Memory kept by forward, and at the peak", ["case", "stock MiB"], [])
-    speed.header += names
-    memory.header += [f"{name}, share" for name in names]
+    lines, notes = [], ["Memory is what forward leaves allocated, and then the step's peak."]
     for row in rows:
         case, records = row["case"], row["contenders"]
-        stock, others = records[STOCK], [records[name] for name in names]
-        speeds = [_speed(stock, record) for record in others]
-        speed.rows.append([case, f"{row['edges']:,}", milliseconds(stock), *speeds])
+        stock, fused = records[STOCK], records[FUSED]
         sizes = " / ".join(megabytes(stock, key) for key in _SIZES if key in stock)
-        memory.rows.append([case, sizes, *(_shares(record, stock) for record in others)])
-        fused = records[FUSED]
+        lines.append([case, f"{row['edges']:,}", milliseconds(stock), sizes])
+        for name in names:
+            lines[-1] += [_speed(stock, records[name]), _shares(records[name], stock)]
         if "failure" not in fused and not fused["fused_calls"] and not fused["rewrites"]:
-            speed.notes.append(" ".join([f"{case} ran as written.", *fused["fallbacks"]]))
-    return [speed, memory]
+            notes.append(" ".join([f"{case} ran as written.", *fused["fallbacks"]]))
+    header = ["case", "edges", "stock ms", "stock MiB"]
+    header += [word for name in names for word in (name, "memory")]
+    title = "Forward plus backward: speed over stock's, and memory as a share of stock's"
+    return [Table(title, header, lines, 1, notes)]
 
 
 def _speed(stock: Row, record: Row) -> str:

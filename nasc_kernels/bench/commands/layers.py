@@ -18,9 +18,10 @@ from nasc_kernels.bench.cases.sources import find_graph
 from nasc_kernels.bench.harness.contest import Entry, compare, on_kernels, race
 from nasc_kernels.bench.harness.own_product import with_torchs_product
 from nasc_kernels.bench.harness.report import TORCHS_PRODUCT, Row
-from nasc_kernels.bench.harness.timing import Failure, attempt, timed
+from nasc_kernels.bench.harness.timing import Failure, attempt
 from nasc_kernels.graph import cache
 from nasc_kernels.runtime.measure import saved_bytes
+from nasc_kernels.runtime.timing import timed
 
 # For `--plot`: rising size at one degree, then rising degree at one size.
 SWEEP = ("1000x16", "8000x16", "64000x16", "8000x4", "8000x64", "8000x128")

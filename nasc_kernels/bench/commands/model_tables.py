@@ -44,7 +44,10 @@ def _times(rows: list[Row], phase: str) -> Table:
     title = (
         "A training epoch: forward, loss, backward and Adam" if phase == "epoch" else "Inference"
     )
-    note = "The fused model skips the features' zeros; with dense x it does not."
+    note = (
+        "The fused model skips the features' zeros; with dense x it does not. An epoch has "
+        "dropout, which is slow in torch on a CPU."
+    )
     table = Table(title, header, lines, 2, [note] * (phase == "epoch"))
     return table.with_product_share(measured)
 

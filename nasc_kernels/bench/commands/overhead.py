@@ -21,9 +21,10 @@ from nasc_kernels.bench.harness import power
 from nasc_kernels.bench.harness.contest import Entry, compare, on_kernels
 from nasc_kernels.bench.harness.process import peak_resident_bytes
 from nasc_kernels.bench.harness.report import Row
-from nasc_kernels.bench.harness.timing import summarise, timed
+from nasc_kernels.bench.harness.timing import summarise
 from nasc_kernels.graph import Graph
 from nasc_kernels.models import NASC
+from nasc_kernels.runtime.timing import timed
 from nasc_kernels.train.sampler import NeighborSampler
 
 FEATURES, CLASSES, WIDTH, FANOUT = 100, 47, 256, (10, 10, 10)

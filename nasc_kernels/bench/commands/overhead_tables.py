@@ -15,6 +15,11 @@ from nasc_kernels.bench.harness.report import (
 
 BASELINE, UNFUSED = "residual", "unfused"
 
+_NOT_ONLY_FUSION = (
+    "On a CPU this gain includes a quicker dropout than torch's, and on AMD's processors this "
+    "library's own matrix product."
+)
+
 # Sancak, Balın and Çatalyürek's Table 4, in percent: time, peak memory and power.
 _PAPER = {
     (4096, "fixed"): (3.34, 2.34, 3.24),
@@ -87,7 +92,8 @@ def _overheads(rows: list[Row], kind: str, baseline_kind: str) -> Table:
             )
     header = ["batch", "α", "step (range)", "with sampling (range)", "peak memory"]
     header += [*["power"] * power, "paper: time, memory, power"]
-    return Table(f"NASC {kind}, over the {baseline_kind} residual model", header, lines, 2)
+    title = f"NASC {kind}, over the {baseline_kind} residual model"
+    return Table(title, header, lines, 2, [_NOT_ONLY_FUSION] * (kind != baseline_kind))
 
 
 def _paired(record: Row, baseline: Row, sampling: list[float]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from nasc_kernels.bench.cases.case import FUSED, PYG
 from nasc_kernels.bench.commands.layer_tables import best_unfused
 from nasc_kernels.bench.harness.contest import BenchmarkError
-from nasc_kernels.bench.harness.report import Row, conditions, quotient
+from nasc_kernels.bench.harness.report import TORCHS_PRODUCT, Row, conditions, quotient
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#000000")
 _GREY, _LEFT = "#555555", 0.075
@@ -29,10 +29,13 @@ def draw(result: Row, folder: Path) -> list[Path]:
     rows = result["rows"]
     generated = "Generated power-law graphs. " * all(row["graph"]["generated"] for row in rows)
     caption = f"{generated}{rows[0]['channels']} channels. {conditions(result)}."
+    pairs = [(row.get(TORCHS_PRODUCT), row["contenders"][FUSED]) for row in rows]
+    gains = [gain for pair in pairs if (gain := quotient(*pair))]
+    product = f" Up to {max(gains):.1f}× is our own matrix product." if gains else ""
     for name, (key, title, unit, best) in _PICTURES.items():
         figure = _figure(rows, key, unit, best)
         figure.text(_LEFT, 0.93, title, fontsize=15, fontweight="bold")
-        figure.text(_LEFT, 0.025, caption, fontsize=9, color=_GREY)
+        figure.text(_LEFT, 0.025, caption + product * (key == "seconds"), fontsize=9, color=_GREY)
         figure.savefig(folder / name, dpi=130)
     return [folder / name for name in _PICTURES]
 

@@ -20,8 +20,8 @@ from nasc_kernels.bench.harness.contest import Entry, on_kernels, race
 from nasc_kernels.bench.harness.own_product import with_torchs_product
 from nasc_kernels.bench.harness.process import peak_resident_bytes
 from nasc_kernels.bench.harness.report import TORCHS_PRODUCT, Row
-from nasc_kernels.bench.harness.timing import timed
 from nasc_kernels.graph import cache
+from nasc_kernels.runtime.timing import timed
 
 _FAMILIES = ("GATv2Conv", NASC, "spmm")  # One layer for each family of kernels.
 _WIDTHS = (8, 47, 100, 256, 716)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 import nasc_kernels as nk
-from nasc_kernels.bench.harness.timing import Failure, attempt, interleave, timed
+from nasc_kernels.bench.harness.timing import Failure, attempt, interleave
 from nasc_kernels.runtime.measure import peak_memory
+from nasc_kernels.runtime.timing import timed
 
 # Largest relative error, by norm, of (outputs, gradients) against fp32. Gradients get more room
 # since a ReLU whose input rounds to the other side of zero changes a whole term of them.

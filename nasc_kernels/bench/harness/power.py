@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from nasc_kernels.bench.harness.timing import timed
+from nasc_kernels.runtime.timing import timed
 
 
 def meter(device: torch.device) -> Callable[[], float] | None:

@@ -1,12 +1,14 @@
 """Result files, and tables as text or Markdown. Every table is made from a result file alone."""
 
 import json
-import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from tabulate import tabulate
+
+from nasc_kernels.runtime.files import atomically
 
 FORMAT = 1
 TORCHS_PRODUCT = "with_torchs_product"  # In a row: the fused record with our product switched off.
@@ -29,14 +31,10 @@ class Table:
     notes: list[str] = field(default_factory=list)
 
     def text(self) -> str:
-        lines = ["  ".join(cells).rstrip() for cells in self._padded()]
-        lines.insert(1, "-" * max(map(len, lines)))
-        return "\n".join([self.title, "", *lines, *self.notes])
+        return "\n".join([self.title, "", self._drawn("simple"), *self.notes])
 
     def markdown(self) -> str:
-        rule = ["---" if column < self.labels else "--:" for column in range(len(self.header))]
-        lines = [f"| {' | '.join(cells)} |" for cells in (self.header, rule, *self.rows)]
-        return "\n\n".join([f"**{self.title}**", "\n".join(lines), *self.notes])
+        return "\n\n".join([f"**{self.title}**", self._drawn("pipe"), *self.notes])
 
     def with_product_share(self, rows: list[Row]) -> "Table":
         """Add how much of each row's speed-up is our matrix product, if that was measured."""
@@ -47,21 +45,15 @@ class Table:
             self.notes.append(PRODUCT_NOTE)
         return self
 
-    def _padded(self) -> Iterable[list[str]]:
-        lines = [self.header, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        for cells in lines:
-            yield [
-                cell.ljust(width) if column < self.labels else cell.rjust(width)
-                for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
-            ]
+    def _drawn(self, style: str) -> str:
+        sides = ["left"] * self.labels + ["right"] * (len(self.header) - self.labels)
+        return tabulate(self.rows, self.header, style, colalign=sides, disable_numparse=True)
 
 
 def save(result: Row, path: Path) -> None:
     """Write a result file whole or not at all."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    partial.write_text(json.dumps(result, indent=1, allow_nan=False) + "\n", encoding="utf-8")
-    partial.replace(path)
+    with atomically(path) as draft:
+        draft.write_text(json.dumps(result, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def load(path: Path) -> Row:
