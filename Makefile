@@ -5,25 +5,36 @@ TORCH ?= torch==2.13.0
 JOBS ?= 2
 
 BIN := $(abspath $(VENV))/bin
-READY := $(VENV)/ready
+PIP := $(BIN)/pip install -q --no-compile
+READY := $(VENV)/packages $(VENV)/kernels
 CSRC := $(shell find csrc -name '*.cpp' -o -name '*.h')
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 LANES := sanitizers compiled baseline arm oldest triton packaging
+
+# pip compiles no bytecode here, so Python must keep that of the files that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install test test-slow lint format bench $(LANES:%=test-%)
 
 install: $(READY)
 
+$(VENV)/tools: pyproject.toml
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(PIP) 'setuptools>=77' pybind11 ninja
+	touch $@
+
+# CXX=false leaves the kernels to the next rule, which can run meanwhile and rebuilds only changes.
 # A CUDA build of torch brings its own Triton; a CPU build needs one for the interpreter.
 # DGL is optional, and pins an old torch that it does not need.
-# pip compiles bytecode on one core, so compileall does it instead, skipping files that it cannot.
-$(READY): pyproject.toml setup.py $(CSRC)
-	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q --no-compile '$(TORCH)'
-	$(BIN)/pip install -q --no-compile -e '.[dev]'
-	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install -q triton; fi
-	-$(BIN)/pip install -q --no-deps dgl==1.1.3
-	$(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
+$(VENV)/packages: $(VENV)/tools
+	$(PIP) '$(TORCH)'
+	CXX=false $(PIP) --no-build-isolation -e '.[dev]'
+	if [ "$$(uname)" = Linux ]; then $(PIP) triton; fi
+	-$(PIP) --no-deps dgl==1.1.3
+	touch $@
+
+$(VENV)/kernels: $(VENV)/tools setup.py $(CSRC)
+	MAKEFLAGS= $(BIN)/python setup.py -q build_ext --inplace
 	touch $@
 
 test: $(READY)

@@ -28,7 +28,9 @@ def instruction_sets() -> dict[str, list[str]]:
     if machine.lower() in ("x86_64", "amd64"):
         sets["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
         sets["avx512"] = [*sets["avx2"], "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
-    highest = os.environ.get("NASC_BUILD_UP_TO")  # Tests set it, to compile less.
+    # Tests set these two, to compile less.
+    sets["baseline"] += shlex.split(os.environ.get("NASC_BASELINE_FLAGS", ""))
+    highest = os.environ.get("NASC_BUILD_UP_TO")
     return dict(list(sets.items())[: list(sets).index(highest) + 1]) if highest in sets else sets
 
 
@@ -66,8 +68,8 @@ class BuildWithNinja(build_ext):
             rules = ninja.Writer(file)
             base = ninja.escape(shlex.join([*compiler, *flags]))
             compile_one = f"{base} $extra -MMD -MF $out.d -c $in -o $out"
-            rules.rule("compile", compile_one, depfile="$out.d", deps="gcc")
-            rules.rule("link", f"{base} -shared {shlex.join(link)} $in -o $out")
+            rules.rule("compile", compile_one, "compiling $out", depfile="$out.d", deps="gcc")
+            rules.rule("link", f"{base} -shared {shlex.join(link)} $in -o $out", "linking")
             for name, (path, extra) in units.items():
                 variables = {"extra": ninja.escape(shlex.join(extra))}
                 rules.build(name, "compile", str(path.resolve()), variables=variables)

@@ -1,32 +1,42 @@
 # A git URL, a wheel and an sdist each install into a clean environment and work from outside the
 # checkout. Without a compiler the install succeeds too, on the slow path. With QUICK=1 the kernels
-# are compiled once, for the git URL and one instruction set, and the wheel is the one that pip made.
+# are compiled once, unoptimised, for the git URL, and the wheel is the one that pip made of that.
 source .ci/lanes/common.sh
 repository="$PWD"
-unset PYTHONDONTWRITEBYTECODE  # Or every command would compile torch's source again.
-[ -z "${QUICK:-}" ] || export NASC_BUILD_UP_TO=baseline
 url="git+file://$repository@$(git rev-parse HEAD)"
 
 # One new environment holds the dependencies; each install starts from it without our package.
 rm -rf "$LANE"/{env,cache}
-python -m venv "$LANE/env"
 bin="$LANE/env/bin"
-"$bin/pip" install -q --no-compile "$TORCH"
+pip=("$bin/python" -m pip)
+if [ -n "${QUICK:-}" ]; then
+  export NASC_BUILD_UP_TO=baseline CXXFLAGS=-O0
+  python -m venv --without-pip "$LANE/env"
+  python .ci/lanes/link_requirements.py "$LANE"/env/lib/*/site-packages
+else
+  python -m venv "$LANE/env"
+  "${pip[@]}" install -q --no-compile "$TORCH"
+fi
 cd "$(mktemp -d)"
 
-works() {
+installs() {
   echo "== $1"
-  "$bin/pip" install -q --no-compile --cache-dir "$LANE/cache" "$1"
-  "$bin/python" -m nasc_kernels | grep "cpu back end *ready"
-  ls "$LANE"/env/lib/*/site-packages/nasc_kernels/{py.typed,backends/triton/tiles.json,train/config/searched.json}
-  "$bin/nasc-bench" --dataset 500x8 --against pyg csr --budget 0.01 | grep NASCConv
-  tables=(--nodes "$repository/examples/churn/people.csv" --links "$repository/examples/churn/friends.csv")
-  "$bin/nasc-train" "${tables[@]}" --label churned --checkpoint model.pt --resume --quiet
-  "$bin/nasc-predict" model.pt "${tables[@]}" --out predictions.csv
-  "$bin/pip" uninstall -q -y nasc_kernels
+  "${pip[@]}" install -q --no-compile --cache-dir "$LANE/cache" "$1"
+  ls "$LANE"/env/lib/*/site-packages/nasc_kernels/{_C.*,py.typed,backends/triton/tiles.json,train/config/searched.json}
 }
 
-works "$url"
+works() {
+  installs "$1"
+  "$bin/python" -m nasc_kernels | grep "cpu back end *ready"
+  "$bin/nasc-bench" --dataset 500x8 --against pyg csr --budget 0.01 | grep NASCConv
+  tables=(--nodes "$repository/examples/churn/people.csv" --links "$repository/examples/churn/friends.csv")
+  "$bin/nasc-train" "${tables[@]}" --label churned --epochs 5 --checkpoint model.pt --resume --quiet
+  "$bin/nasc-predict" model.pt "${tables[@]}" --out predictions.csv
+  "${pip[@]}" uninstall -q -y nasc_kernels
+}
+
+installs "$url"
+"${pip[@]}" uninstall -q -y nasc_kernels
 works "$(find "$LANE/cache" -name 'nasc_kernels-*.whl')"
 [ -z "${QUICK:-}" ] || exit 0
 
@@ -36,7 +46,7 @@ works "$dist"/*.whl
 works "$dist"/*.tar.gz
 
 echo "== without a compiler"
-CXX=/no/compiler "$bin/pip" install -q --no-cache-dir "$dist"/*.tar.gz
+CXX=/no/compiler "${pip[@]}" install -q --no-cache-dir "$dist"/*.tar.gz
 "$bin/nasc-train" --epochs 3 --runs 1 >/dev/null 2>warnings.txt
 [ "$(grep -c 'on its slow path' warnings.txt)" = 1 ]
 echo "every install works"
