@@ -1,4 +1,6 @@
+import gc
 import importlib
+import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
+
+from python_tests import interpreter, sampling
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -24,6 +28,30 @@ settings.load_profile("seeded")
 # Hypothesis mixes in literals from whichever modules are loaded, so examples would vary by worker.
 if hasattr(providers, "_get_local_constants"):
     providers._get_local_constants = providers.Constants
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
+def pytest_collection_modifyitems(items):
+    for item in sampling.left_out(items):
+        item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would walk all of torch's modules, and every test."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton's bindings would report leaks at exit.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _faster_interpreter():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if importlib.util.find_spec("triton"):
+            interpreter.speed_up(monkeypatch)
+        yield
 
 
 @pytest.fixture(autouse=True)

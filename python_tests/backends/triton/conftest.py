@@ -42,17 +42,10 @@ def _bounds_checked(monkeypatch):
         return
     from triton.runtime import interpreter
 
-    spans, patched = [], set()
-
-    def patch_once(function, original=interpreter._patch_lang):
-        """The interpreter patches the language anew at every call, for most of its time."""
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return original(function)
+    spans = []
 
     def run(self, *args, original=interpreter.GridExecutor.__call__, **kwargs):
         spans[:] = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in args if torch.is_tensor(t)]
-        patched.clear()
         return original(self, *args, **kwargs)
 
     def checked(original, mask_position):
@@ -68,7 +61,6 @@ def _bounds_checked(monkeypatch):
         return access
 
     builder = interpreter.InterpreterBuilder
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", run)
     monkeypatch.setattr(builder, "create_masked_load", checked(builder.create_masked_load, 0))
     monkeypatch.setattr(builder, "create_masked_store", checked(builder.create_masked_store, 1))
