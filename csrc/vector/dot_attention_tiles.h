@@ -1,0 +1,305 @@
+// What the passes of dot attention share. Each is made of two steps on a row's entries: products
+// of the row's own vector with its neighbours', and weighted sums of neighbours. They go a tile at
+// a time. What they know of a tile is a vector for each head, with one edge a lane.
+#pragma once
+
+#include "../dot_attention.h"
+#include "tile.h"
+
+namespace nasc::NASC_ISA {
+
+// Up to N entries of one row.
+template <int N>
+struct Entries {
+  static constexpr int lanes = N;
+
+  Index first;
+  int count;
+  const std::int32_t *col, *next_col;  // The second is N valid columns, a tile from now.
+  const Index *ids, *next_ids;
+};
+
+template <class T>
+class Tiles {
+ public:
+  static constexpr int W = kLanes<T>;
+
+  explicit Tiles(const Csr& csr) : csr_(csr), entries_(csr.rowptr[csr.rows]) {}
+
+  // The most tiles in one row or piece.
+  Index most() const { return smaller(entries_, kHubEntries) / W + 1; }
+
+  // Calls `visit(entries, number)` for each tile of a run.
+  template <class Visit>
+  NASC_INLINE void for_each(Index begin, Index end, Visit visit) const {
+    Index number = 0;
+    for (; end - begin > W / 2; begin += W) visit(at<W>(begin, end), number++);
+    if (begin >= end) return;
+    if (W >= 8 && end - begin <= W / 4) {
+      visit(at<(W >= 8 ? W / 4 : W / 2)>(begin, end), number);
+    } else {
+      visit(at<W / 2>(begin, end), number);
+    }
+  }
+
+ private:
+  static constexpr std::int32_t kFirstColumn[W] = {};
+  static constexpr Index kFirstId[W] = {};
+
+  template <int N>
+  NASC_INLINE Entries<N> at(Index first, Index end) const {
+    const bool goes_on = first + 2 * W <= entries_;
+    const std::int32_t* col = csr_.col + first;
+    const Index* ids = csr_.ids ? csr_.ids + first : nullptr;
+    return {first, int(smaller<Index>(N, end - first)), col, goes_on ? col + W : kFirstColumn,
+            ids,   goes_on && ids ? ids + W : kFirstId};
+  }
+
+  const Csr csr_;
+  const Index entries_;
+};
+
+// A matrix with a row for each edge, whose columns are read and written as a tile's vectors.
+template <class T>
+class EdgeColumns {
+ public:
+  EdgeColumns(const Array& array, Index width)
+      : data_(static_cast<T*>(array.data)), width_(width), spare_(data_ ? 2 * width : 0) {}
+
+  explicit operator bool() const { return data_; }
+
+  // The spare lanes get zeros.
+  template <bool kById, int N>
+  NASC_INLINE void read(const Entries<N>& tile, T* lanes) const {
+    T* row[W];
+    point<kById>(tile, spare_.get(), row);
+    Index c = 0;
+    for (; c + 4 <= width_; c += 4, lanes += 4 * W) {
+      Vec<T> four[4];
+      load_fours<T>(row, c, four[0], four[1], four[2], four[3]);
+      NASC_UNROLL
+      for (int k = 0; k < 4; ++k) store(lanes + k * W, four[k]);
+    }
+    for (; c < width_; ++c, lanes += W) {
+      Vec<T> column{};
+      NASC_UNROLL
+      for (int i = 0; i < N; ++i) column[i] = row[i][c];
+      store(lanes, column);
+    }
+  }
+
+  template <bool kById, int N>
+  NASC_INLINE void write(const Entries<N>& tile, const T* lanes) const {
+    T* row[W];
+    point<kById>(tile, spare_.get() + width_, row);
+    Index c = 0;
+    if constexpr (sizeof(T) == sizeof(float)) {
+      for (; c + 4 <= width_; c += 4, lanes += 4 * W) {
+        NASC_UNROLL
+        for (int i = 0; i < N; i += 4) store_transposed(row + i, c, lanes + i);
+      }
+    }
+    for (; c < width_; ++c, lanes += W) {
+      NASC_UNROLL
+      for (int i = 0; i < N; ++i) row[i][c] = lanes[i];
+    }
+  }
+
+  // Asks memory for the rows of this tile, or of the next.
+  template <int N>
+  NASC_INLINE void request(const Index* ids, int count = N) const {
+    for (int i = 0; i < count; ++i) prefetch_bytes(data_ + ids[i] * width_, width_ * sizeof(T));
+  }
+
+ private:
+  static constexpr int W = kLanes<T>;
+
+  template <bool kById, int N>
+  NASC_INLINE void point(const Entries<N>& tile, T* spare, T** row) const {
+    NASC_UNROLL
+    for (int i = 0; i < W; ++i) {
+      const bool exists = i < N && i < tile.count;
+      row[i] = exists ? data_ + (kById ? tile.ids[i] : tile.first + i) * width_ : spare;
+    }
+  }
+
+  static NASC_INLINE void store_transposed(float* const* row, Index c, const float* lanes) {
+    using Four = Lanes<float, 4>::Type;
+    using AnyFour = Unaligned<float, 4>::Type;
+    Four v[4];
+    NASC_UNROLL
+    for (int k = 0; k < 4; ++k) v[k] = *(const AnyFour*)(lanes + k * W);
+    const Four low = NASC_SHUFFLE(v[0], v[1], 0, 4, 1, 5), high = NASC_SHUFFLE(v[0], v[1], 2, 6, 3, 7);
+    const Four next_low = NASC_SHUFFLE(v[2], v[3], 0, 4, 1, 5);
+    const Four next_high = NASC_SHUFFLE(v[2], v[3], 2, 6, 3, 7);
+    *(AnyFour*)(row[0] + c) = NASC_SHUFFLE(low, next_low, 0, 1, 4, 5);
+    *(AnyFour*)(row[1] + c) = NASC_SHUFFLE(low, next_low, 2, 3, 6, 7);
+    *(AnyFour*)(row[2] + c) = NASC_SHUFFLE(high, next_high, 0, 1, 4, 5);
+    *(AnyFour*)(row[3] + c) = NASC_SHUFFLE(high, next_high, 2, 3, 6, 7);
+  }
+
+  T* const data_;
+  const Index width_;
+  const Scratch<T> spare_;  // A row of zeros, and one that is written and never read.
+};
+
+// How a side's rows are laid out. Heads of half a vector go in pairs, and so need no padding.
+template <class T>
+struct Shape {
+  Shape(const DotSide& side, Index heads)
+      : is_paired(kLanes<T> == 8 && sizeof(T) == 4 && side.channels == 4 && heads % 2 == 0),
+        wide(heads >> is_paired, side.channels << is_paired),
+        narrow(heads, side.narrow) {}
+
+  Index size() const { return wide.size + narrow.size; }
+
+  const bool is_paired;
+  const Layout<T> wide, narrow;
+};
+
+// The keys or the values of a row's neighbours, with their edge operand.
+template <class T>
+class Side : public Shape<T> {
+ public:
+  using Shape<T>::is_paired, Shape<T>::wide, Shape<T>::narrow;
+
+  Side(const DotSide& side, Index heads)
+      : Shape<T>(side, heads),
+        nodes_(side.nodes, wide),
+        features_(side.narrow ? side.edge : Array{}, Layout<T>(side.narrow)),
+        terms_(side.narrow ? Array{} : side.edge, wide),
+        with_terms_(terms_ ? W * wide.size : 0) {}
+
+  // Each head's products with `own` and, for a narrow operand, with `own_narrow`.
+  template <int N>
+  void dots(const Entries<N>& tile, const T* own, const T* own_narrow, T* lanes) {
+    const Index heads = wide.heads, head = wide.head;
+    fetch(tile);
+    if (!is_paired) {
+      for (Index h = 0, c = 0; h < heads; ++h, c += head) {
+        request<N>(nodes_, c, c + head);
+        store(lanes + h * W, nodes_.template dots<N, 0>(own, c, c + head));
+      }
+    } else if constexpr (kCanPair) {
+      for (Index c = 0; c < wide.size; c += W) paired_dots<N>(own, c, lanes + 2 * c);
+    }
+    if (narrow.size) add_narrow_dots<N>(own_narrow, lanes);
+  }
+
+  // Adds the neighbours, weighted by head, to the `size()` numbers of `sums`.
+  template <int N>
+  void add(const Entries<N>& tile, const T* lanes, T* sums) {
+    const Index heads = wide.heads, head = wide.head;
+    fetch(tile);
+    if (!is_paired) {
+      for (Index h = 0, c = 0; h < heads; ++h, c += head) {
+        request<N>(nodes_, c, c + head);
+        nodes_.template add_weighted<N, N>(sums, lanes + h * W, c, c + head);
+      }
+    } else if constexpr (kCanPair) {
+      for (Index c = 0; c < wide.size; c += W) add_paired<N>(lanes + 2 * c, c, sums);
+    }
+    if (narrow.size) add_narrow<N>(lanes, sums + wide.size);
+  }
+
+  // The factor of edge i for the vectors of (paired) head h.
+  NASC_INLINE Vec<T> factor(const T* lanes, Index h, int i) const {
+    if constexpr (kCanPair) {
+      if (is_paired) return halves(lanes + 2 * h * W + i);
+    }
+    return splat(lanes[h * W + i]);
+  }
+
+ private:
+  static constexpr int W = kLanes<T>;
+  static constexpr bool kCanPair = W == 8 && sizeof(T) == 4;
+  static constexpr Index kLine = 64 / sizeof(T);
+
+  template <int N>
+  NASC_INLINE void fetch(const Entries<N>& tile) {
+    nodes_.template fetch<N>(tile.col, tile.count, tile.next_col);
+    if (narrow.size) features_.template fetch<N>(tile.ids, tile.count, tile.next_ids);
+    if (terms_) add_terms(tile.ids, tile.count, tile.next_ids);
+  }
+
+  NASC_RARE void add_terms(const Index* ids, int count, const Index* next_ids) {
+    const Index size = wide.size;
+    for (int i = 0; i < count; ++i) {
+      terms_.prefetch(next_ids[i]);
+      const T *node = nodes_.at[i], *term = terms_.read(ids[i]);
+      T* sum = with_terms_.get() + i * size;
+      for (Index c = 0; c < size; c += W) store(sum + c, load(node + c) + load(term + c));
+      nodes_.at[i] = sum;
+    }
+  }
+
+  // Asks memory for the lines of the next tile's rows that start in this span.
+  template <int N>
+  static NASC_INLINE void request(const Neighbours<T>& rows, Index begin, Index end) {
+    for (Index c = (begin + kLine - 1) & -kLine; c < end; c += kLine) rows.template request<0, N>(c);
+  }
+
+  template <int N>
+  NASC_INLINE void add_narrow_dots(const T* own, T* lanes) const {
+    const Index heads = narrow.heads, head = narrow.head;
+    for (Index h = 0; h < heads; ++h, own += head, lanes += W) {
+      request<N>(features_, head * h / heads, head * (h + 1) / heads);
+      store(lanes, load(lanes) + features_.template dots<N, 0>(own, 0, head));
+    }
+  }
+
+  template <int N>
+  NASC_INLINE void add_narrow(const T* lanes, T* sums) const {
+    const Index heads = narrow.heads, head = narrow.head;
+    for (Index h = 0; h < heads; ++h, sums += head, lanes += W) {
+      features_.template add_weighted<N, N>(sums, lanes, 0, head);
+    }
+  }
+
+  static NASC_INLINE Vec<T> halves(const T* first) {
+    const Vec<T> low = splat(first[0]), high = splat(first[W]);
+    return NASC_SHUFFLE(low, high, 0, 1, 2, 3, 12, 13, 14, 15);
+  }
+
+  template <int N>
+  NASC_INLINE void paired_dots(const T* own, Index c, T* lanes) const {
+    request<N>(nodes_, c, c + W);
+    Vec<T> v[W] = {};
+    NASC_UNROLL
+    for (int i = 0; i < N; ++i) v[i] = load(own + c) * load(nodes_.at[i] + c);
+    const Vec<T> first = pair_sums(pair_sums(v[0], v[1]), pair_sums(v[2], v[3]));
+    const Vec<T> last = N > 4 ? pair_sums(pair_sums(v[4], v[5]), pair_sums(v[6], v[7])) : Vec<T>{};
+    store(lanes, NASC_SHUFFLE(first, last, 0, 1, 2, 3, 8, 9, 10, 11));
+    store(lanes + W, NASC_SHUFFLE(first, last, 4, 5, 6, 7, 12, 13, 14, 15));
+  }
+
+  template <int N>
+  NASC_INLINE void add_paired(const T* lanes, Index c, T* sums) const {
+    request<N>(nodes_, c, c + W);
+    Vec<T> sum = halves(lanes) * load(nodes_.at[0] + c);
+    NASC_UNROLL
+    for (int i = 1; i < N; ++i) sum = fma(halves(lanes + i), load(nodes_.at[i] + c), sum);
+    store(sums + c, load(sums + c) + sum);
+  }
+
+  Neighbours<T> nodes_, features_;
+  const Rows<T> terms_;
+  const Scratch<T> with_terms_;
+};
+
+// A row as wide as an edge's work, by which the rows are shared out.
+template <class T>
+Layout<T> work_of(const DotAttention& in) {
+  return {in.heads, in.key.channels + in.key.narrow + in.value.channels + in.value.narrow};
+}
+
+// Writes a row of results, if they are asked for.
+template <class T>
+NASC_INLINE void put(const Rows<T>& rows, Index row, const T* values, Index size) {
+  if (!rows) return;
+  T* to = rows.draft(row);
+  for (Index c = 0; c < size; c += kLanes<T>) store(to + c, load(values + c));
+  rows.commit(row);
+}
+
+}  // namespace nasc::NASC_ISA
