@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "csr.h"
+#include "dot_attention.h"
 #include "kernels.h"
 #include "messages.h"
 #include "widths.h"
@@ -124,10 +125,11 @@ void def(py::module_& module, const char* name, bool (*same)(const A*, const B*,
 }  // namespace
 
 #define NASC_BIND_KERNEL(name, Args, narrow, wide) def(module, #name, narrow::name, wide::name);
-#define NASC_BIND(narrow, wide)                        \
-  NASC_KERNELS(NASC_BIND_KERNEL, narrow, wide)         \
-  NASC_MESSAGE_KERNELS(NASC_BIND_KERNEL, narrow, wide) \
-  module.attr("INSTRUCTION_SET") = #wide;              \
+#define NASC_BIND(narrow, wide)                              \
+  NASC_KERNELS(NASC_BIND_KERNEL, narrow, wide)               \
+  NASC_DOT_ATTENTION_KERNELS(NASC_BIND_KERNEL, narrow, wide) \
+  NASC_MESSAGE_KERNELS(NASC_BIND_KERNEL, narrow, wide)       \
+  module.attr("INSTRUCTION_SET") = #wide;                    \
   module.attr("VECTOR_BYTES") = narrow::vector_bytes()
 
 PYBIND11_MODULE(_C, module) {

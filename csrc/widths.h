@@ -2,6 +2,7 @@
 // then uses it in place. Both passes of an op have the same widths, so they round alike.
 #pragma once
 
+#include "dot_attention.h"
 #include "kernels.h"
 #include "messages.h"
 
@@ -27,6 +28,14 @@ inline bool suits_16_lanes(const LayerBackwardArgs& a) {
 inline bool suits_16_lanes(const MessagesArgs& a) { return suits_16_lanes(a.in.channels); }
 
 inline bool suits_16_lanes(const MessagesBackwardArgs& a) { return suits_16_lanes(a.in.channels); }
+
+inline bool suits_16_lanes(const DotAttention& in) {
+  return suits_16_lanes(in.key.channels) && suits_16_lanes(in.value.channels);
+}
+
+inline bool suits_16_lanes(const DotAttentionArgs& a) { return suits_16_lanes(a.in); }
+
+inline bool suits_16_lanes(const DotAttentionBackwardArgs& a) { return suits_16_lanes(a.in); }
 
 inline bool suits_16_lanes(const AttentionArgs& a) {
   return a.interleaved.data || suits_16_lanes(a.in.stored_channels);

@@ -71,7 +71,8 @@ class Forward {
       shares[c + 1] = total[0] == 0 ? 0 : second[0] / total[0];
     }
     for_each_vector([&](Index c, auto factor) {
-      store(state + c, fma(factor(shares, 0), load(state + c), factor(shares, 1) * load(other + c)));
+      store(state + c,
+            fma(factor(shares, 0), load(state + c), factor(shares, 1) * load(other + c)));
     });
   }
 
@@ -104,11 +105,12 @@ class Forward {
     const Mask<T> valid = first_lanes<T>(tile.count);
     const T* bias = bias_ ? operand_.get() : nullptr;
     if (bias) bias_.template read<true>(tile, operand_.get());
-    if (bias) bias_.template request<N>(tile.next_ids);
-    if (keep_) keep_.template request<N>(tile.ids, tile.count);
+    if (bias) bias_.request_next(tile);
+    if (keep_) keep_.request(tile);
     for (Index c = 0; c < span; c += W) {
       const Vec<T> product = load(lanes + c) * scale_;
-      store(lanes + c, valid ? bias ? product + load(bias + c) : product : splat(-T(__builtin_inf())));
+      store(lanes + c,
+            valid ? bias ? product + load(bias + c) : product : splat(-T(__builtin_inf())));
     }
     if (scores_) scores_.template write<false>(tile, lanes);
   }
@@ -145,7 +147,8 @@ class Forward {
       use(c, [&](const T* lanes, int i) { return values_.factor(lanes, c / wide.head, i); });
     }
     for (Index c = 0; c < narrow.size; c += W) {
-      use(wide.size + c, [&](const T* lanes, int i) { return splat(lanes[c / narrow.head * W + i]); });
+      use(wide.size + c,
+          [&](const T* lanes, int i) { return splat(lanes[c / narrow.head * W + i]); });
     }
   }
 

@@ -52,13 +52,12 @@ class Weights {
     const Index span = span_;
     const T* stats = stats_ + row * heads_ * 2;
     tiles_.for_each(begin, end, [&](const auto& tile, Index t) NASC_LAMBDA {
-      constexpr int N = tile.lanes;
       const Mask<T> valid = first_lanes<T>(tile.count);
       T *dp = lanes(t), *p = dp + span;
-      factors_.template request<N>(tile.ids, tile.count);
+      factors_.request(tile);
       scores_.template read<false>(tile, p);
       values_.dots(tile, grad_, narrow_grad_, dp);
-      if (keep_) apply_keep(tile, dp), keep_.template request<N>(tile.next_ids);
+      if (keep_) apply_keep(tile, dp), keep_.request_next(tile);
       for (Index h = 0, c = 0; c < span; ++h, c += W) {
         const Vec<T> weight = exp_of_negative(load(p + c) - stats[2 * h]) * (1 / stats[2 * h + 1]);
         store(p + c, where(valid, weight)), store(dp + c, where(valid, load(dp + c)));
@@ -268,7 +267,7 @@ class ByTarget : public Weights<T> {
       const Mask<T> valid = first_lanes<T>(tile.count);
       T *ds = this->lanes(t), *p = ds + span;
       if (is_hub) factors_.template read<true>(tile, ds);
-      if (is_hub) factors_.template request<tile.lanes>(tile.next_ids);
+      if (is_hub) factors_.request_next(tile);
       for (Index c = 0; c < span; c += W) {
         const Vec<T> centred = load(ds + c) - load(estimate + c) - load(rest + c);
         store(ds + c, where(valid, load(p + c) * centred));
@@ -332,7 +331,7 @@ class BySource {
     clear(state, queries_.size() + grads_.size());
     tiles_.for_each(begin, end, [&](const auto& tile, Index) NASC_LAMBDA {
       factors_.template read<true>(tile, lanes_.get());
-      factors_.template request<tile.lanes>(tile.next_ids);
+      factors_.request_next(tile);
       if (grad_key_) queries_.add(tile, lanes_.get(), state);
       if (grad_value_) grads_.add(tile, lanes_.get() + span_, state + queries_.size());
     });

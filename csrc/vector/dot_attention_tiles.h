@@ -11,8 +11,6 @@ namespace nasc::NASC_ISA {
 // Up to N entries of one row.
 template <int N>
 struct Entries {
-  static constexpr int lanes = N;
-
   Index first;
   int count;
   const std::int32_t *col, *next_col;  // The second is N valid columns, a tile from now.
@@ -75,7 +73,7 @@ class EdgeColumns {
     point<kById>(tile, spare_.get(), row);
     Index c = 0;
     for (; c + 4 <= width_; c += 4, lanes += 4 * W) {
-      Vec<T> four[4];
+      Vec<T> four[4] = {};
       load_fours<T>(row, c, four[0], four[1], four[2], four[3]);
       NASC_UNROLL
       for (int k = 0; k < 4; ++k) store(lanes + k * W, four[k]);
@@ -105,14 +103,25 @@ class EdgeColumns {
     }
   }
 
-  // Asks memory for the rows of this tile, or of the next.
+  // These ask memory for rows by id.
   template <int N>
-  NASC_INLINE void request(const Index* ids, int count = N) const {
-    for (int i = 0; i < count; ++i) prefetch_bytes(data_ + ids[i] * width_, width_ * sizeof(T));
+  NASC_INLINE void request(const Entries<N>& tile) const {
+    for (int i = 0; i < tile.count; ++i) request_row(tile.ids[i]);
+  }
+
+  template <int N>
+  NASC_INLINE void request_next(const Entries<N>& tile) const {
+    for (int i = 0; i < N; ++i) request_row(tile.next_ids[i]);
   }
 
  private:
   static constexpr int W = kLanes<T>;
+
+  NASC_INLINE void request_row(Index id) const {
+    const T* row = data_ + id * width_;
+    __builtin_prefetch(row);
+    for (Index c = 64 / sizeof(T); c < width_; c += 64 / sizeof(T)) __builtin_prefetch(row + c);
+  }
 
   template <bool kById, int N>
   NASC_INLINE void point(const Entries<N>& tile, T* spare, T** row) const {
@@ -129,7 +138,8 @@ class EdgeColumns {
     Four v[4];
     NASC_UNROLL
     for (int k = 0; k < 4; ++k) v[k] = *(const AnyFour*)(lanes + k * W);
-    const Four low = NASC_SHUFFLE(v[0], v[1], 0, 4, 1, 5), high = NASC_SHUFFLE(v[0], v[1], 2, 6, 3, 7);
+    const Four low = NASC_SHUFFLE(v[0], v[1], 0, 4, 1, 5),
+               high = NASC_SHUFFLE(v[0], v[1], 2, 6, 3, 7);
     const Four next_low = NASC_SHUFFLE(v[2], v[3], 0, 4, 1, 5);
     const Four next_high = NASC_SHUFFLE(v[2], v[3], 2, 6, 3, 7);
     *(AnyFour*)(row[0] + c) = NASC_SHUFFLE(low, next_low, 0, 1, 4, 5);
@@ -236,7 +246,8 @@ class Side : public Shape<T> {
   // Asks memory for the lines of the next tile's rows that start in this span.
   template <int N>
   static NASC_INLINE void request(const Neighbours<T>& rows, Index begin, Index end) {
-    for (Index c = (begin + kLine - 1) & -kLine; c < end; c += kLine) rows.template request<0, N>(c);
+    for (Index c = (begin + kLine - 1) & -kLine; c < end; c += kLine)
+      rows.template request<0, N>(c);
   }
 
   template <int N>

@@ -30,8 +30,8 @@ class Neighbours {
   Neighbours(const Array& array, Layout<T> layout) : rows_(array, layout, W), zeros_(layout.size) {}
 
   // Spare lanes read zeros. `upcoming` is the columns a tile from now.
-  template <int N>
-  NASC_INLINE void fetch(const std::int32_t* col, int count, const std::int32_t* upcoming) {
+  template <int N, class Column>
+  NASC_INLINE void fetch(const Column* col, int count, const Column* upcoming) {
     if (!rows_.in_place()) return convert(col, count, N, upcoming);
     NASC_UNROLL
     for (int i = 0; i < N; ++i) {
@@ -77,8 +77,8 @@ class Neighbours {
   Address<T> at[W];
 
  private:
-  NASC_RARE void convert(const std::int32_t* col, int count, int lanes,
-                         const std::int32_t* upcoming) {
+  template <class Column>
+  NASC_RARE void convert(const Column* col, int count, int lanes, const Column* upcoming) {
     for (int i = 0; i < lanes; ++i) {
       if (i < count) rows_.prefetch(upcoming[i]);
       const T* row = i < count ? rows_.read(col[i], i) : zeros_.get();

@@ -2,6 +2,7 @@
 
 from nasc_kernels.backends.cpu.attention import attention, attention_backward
 from nasc_kernels.backends.cpu.csr import build, same_contents, survey
+from nasc_kernels.backends.cpu.dot_attention import dot_attention, dot_attention_backward
 from nasc_kernels.backends.cpu.epilogue import epilogue, epilogue_backward, gate_backward
 from nasc_kernels.backends.cpu.extension import INSTRUCTION_SET, THREADED
 from nasc_kernels.backends.cpu.layer import layer, layer_backward, layer_pays
@@ -14,7 +15,6 @@ from nasc_kernels.backends.cpu.propagate import (
     scatter,
     scatter_pays,
 )
-from nasc_kernels.backends.reference.dot_attention import dot_attention, dot_attention_backward
 from nasc_kernels.backends.reference.sample import sample
 
 HAS_KERNELS = True

@@ -11,6 +11,17 @@ from torch import Tensor
 from nasc_kernels.backends.interface.dtypes import wide_dtype
 from nasc_kernels.backends.interface.patterns import Csr
 
+Allocator = Callable[[Sequence[int], Tensor, torch.dtype], Tensor]
+
+
+class Attended(NamedTuple):
+    """What forward gives."""
+
+    out: Tensor  # features [T, H, Cv]. It is 0 without edges, and NaN if every score is -inf.
+    edge_sums: Tensor | None  # wide [T, H, Dv], for a narrow operand of the value.
+    scores: Tensor | None  # wide [entries, H], if they are asked for.
+    stats: Tensor  # wide [T, H, 2]: the largest score, and the sum of exponentials.
+
 
 class DotAttentionGrads(NamedTuple):
     """Gradients of the `DotAttention` fields, in their shapes and dtypes; None where not asked for.
@@ -68,9 +79,19 @@ class DotAttention(NamedTuple):
     def reads_by_edge(self) -> bool:
         return any(t is not None for t in (self.key_edge, self.value_edge, self.bias, self.keep))
 
-    def empty_grads(
-        self, needs: Collection[str], empty: Callable[[Sequence[int], Tensor, torch.dtype], Tensor]
-    ) -> DotAttentionGrads:
+    def empty_results(
+        self, csr: Csr, out_dtype: torch.dtype, with_scores: bool, empty: Allocator
+    ) -> Attended:
+        query, width, wide = self.query, self.narrow_widths[1], wide_dtype(self.query.dtype)
+        targets, heads, _ = query.shape
+        return Attended(
+            empty((targets, heads, self.value.size(2)), query, out_dtype),
+            empty((targets, heads, width), query, wide) if width else None,
+            empty((csr.col.numel(), heads), query, wide) if with_scores else None,
+            empty((targets, heads, 2), query, wide),
+        )
+
+    def empty_grads(self, needs: Collection[str], empty: Allocator) -> DotAttentionGrads:
         """Room for what backward is asked for."""
         query, width, wide = self.query, self.narrow_widths[0], wide_dtype(self.query.dtype)
         others = [
@@ -82,15 +103,6 @@ class DotAttention(NamedTuple):
         own = empty(query.shape, query, wide if width else query.dtype)
         edge_query = empty((*query.shape[:2], width), query, wide) if width else None
         return DotAttentionGrads._make([own, *others, edge_query])
-
-
-class Attended(NamedTuple):
-    """What forward gives."""
-
-    out: Tensor  # features [T, H, Cv]. It is 0 without edges, and NaN if every score is -inf.
-    edge_sums: Tensor | None  # wide [T, H, Dv], for a narrow operand of the value.
-    scores: Tensor | None  # wide [entries, H], if they are asked for.
-    stats: Tensor  # wide [T, H, 2]: the largest score, and the sum of exponentials.
 
 
 class DotAttentionKernels(Protocol):
