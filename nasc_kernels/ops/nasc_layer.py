@@ -1,7 +1,8 @@
 """A whole NASC layer, `dropout(relu(h Wᵀ + x W_rootᵀ + bias)) + α x + (1 − α) h`, as one op.
 
 Because it owns every intermediate, it works in place and never stores the skip term. It saves x,
-h, the gate's logits and one bit an element.
+h, the gate's logits and one bit an element. Without a gate and a root weight, `nasc_fixed_layer`
+does not save x, and second derivatives reach x through h.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from nasc_kernels.backends.interface import Backend, Layer, Mix, cast, wide_dtype
@@ -28,7 +30,9 @@ from nasc_kernels.ops.skip import (
     propagate_back,
     targets_of,
 )
+from nasc_kernels.ops.spmm import transposed_form
 from nasc_kernels.runtime import checks
+from nasc_kernels.runtime.compat import in_export
 from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
 from nasc_kernels.runtime.registration import register
 from nasc_kernels.runtime.seeds import check_seed, draw_seed, dropout_of
@@ -66,7 +70,11 @@ def nasc_layer(
         checks.check_beside("lin.bias", bias, x, weight.shape[:1])
         bias = cast(bias, wide_dtype(x.dtype))
     seed = draw_seed(dropout, x.device)
-    out = _op(_Args(skip, weight, root_weight, bias, seed, float(dropout), relu))[0]
+    args = _Args(skip, weight, root_weight, bias, seed, float(dropout), relu)
+    # An exported program may later be given edge weights that are learned.
+    learns_edges = (given := skip.matrix.edge_weight) is not None and given.requires_grad
+    is_fixed = _passes_through(args) and not learns_edges and not in_export()
+    out = (_fixed_op if is_fixed else _op)(args)[0]
     assert out is not None
     return out
 
@@ -134,7 +142,10 @@ def _backward(
 ) -> Grads:
     (grad,), (h, logits, bits) = grads, outputs
     assert grad is not None and h is not None
-    skip, x_dst, to_h, to_x = a.skip, targets_of(a.skip), None, None
+    skip, to_h, to_x = a.skip, None, None
+    x_dst = (
+        h if _passes_through(a) else targets_of(skip)
+    )  # Then it is not read, and maybe not kept.
     logits, bits = None if skip.gate is None else logits, bits if _has_bits(a) else None
     if not _PARAMETERS_OF_Y.issuperset(needs):
         to_h, (grad_x, to_x) = empty(h.shape, h), grad_buffers(skip)
@@ -229,5 +240,54 @@ _op = register(
         backward=_backward,
         differentiable=1,
         saved_outputs=[1, 2, 3],
+    )
+)
+
+
+def _check_fixed(a: _Args) -> None:
+    _check(a)
+    if not _passes_through(a):
+        raise ValueError("nasc_fixed_layer takes neither gate nor root_weight")
+
+
+def _fixed_backward(
+    backend: Backend, a: _Args, outputs: Tensors, grads: Tensors, needs: Collection[str]
+) -> Grads:
+    """Only a second derivative gives h a gradient. On the reference this is differentiable."""
+    (grad, grad_h), (h, _, bits), skip = grads, outputs, a.skip
+    if grad is not None and grad_h is None and backend.HAS_KERNELS:
+        return _backward(backend, a, outputs, [grad], needs)
+    assert h is not None
+    grad = h.new_zeros(h.size(0), a.weight.size(0)) if grad is None else grad
+    if torch.is_grad_enabled():  # So a second derivative by any argument is 0, and not an error.
+        grad = grad + h[:0].sum()
+    grad_y = grad
+    if bits is not None and _has_bits(a):
+        grad_y = masked_grad(backend, grad, bits, dropout_of(a.p, a.seed), grad.dtype)
+    to_h = grad_y @ a.weight
+    to_h = to_h + skip.h_share * grad if skip.h_share else to_h
+    to_h = to_h if grad_h is None else to_h + grad_h
+    result: Grads = {"weight": grad_y.T @ h, "bias": grad_y.sum(0, dtype=wide_dtype(grad.dtype))}
+    direct = skip.x_share * grad if skip.x_share else None
+    if skip.x_dst is not None:
+        result["x_dst"], direct = torch.zeros_like(h) if direct is None else direct, None
+    form, result["edge_weight"] = transposed_form(backend, skip.matrix, skip.x, to_h, needs)
+    if form is not None:
+        result["x"] = backend.propagate(*form, to_h, skip.x.dtype, addend=direct)
+    return result
+
+
+_fixed_op = register(
+    Op(
+        "nasc_fixed_layer",
+        _Args,
+        check=_check_fixed,
+        outputs=_outputs,
+        forward=_forward,
+        backward=_fixed_backward,
+        differentiable=2,
+        saved_outputs=[1, 2, 3],
+        unsaved=lambda a, needs: () if "edge_weight" in needs else ("x", "x_dst"),
+        piecewise_linear=True,
     )
 )

@@ -55,8 +55,8 @@ class Op(Generic[Args]):
         unsaved: Given the names that need a gradient, names the arguments of which backward needs
             only shape and dtype. The op must be linear in them, unless it is `piecewise_linear`.
         is_layer: Whether a call counts in `record_calls`.
-        piecewise_linear: Whether backward depends on the arguments only through saved masks, so
-            that it can be differentiated as it stands.
+        piecewise_linear: Whether backward depends on the unsaved arguments only through masks and
+            differentiable outputs, so that it can be differentiated as it stands.
     """
 
     name: str

@@ -77,8 +77,6 @@ CASES = {
         for options in [{}, {"neighbors": "own"}, {"alpha": 0.3}]
     },
 }
-# One op does these layers, and keeps x for second derivatives. Torch then refuses a change to it.
-KEEPS_X = ["NASC, {'alpha': 0.3}", "NASC, {'skip': 'res'}"]
 
 
 def on_pygs_path(layer):
@@ -147,4 +145,4 @@ def test_later_changes_reach_only_the_gradients_that_they_reach_in_stock(
                     for a, b, c, d in zip(found, of_fused, in_stock, of_stock, strict=True)
                 )
             faults += [] if is_right else [f"{changed}, {how}"]
-    assert faults == ["x, in place"] * (case in KEEPS_X and not learned)
+    assert faults == []

@@ -36,7 +36,7 @@ CALLS = {
     "nasc_propagate": lambda: nk.ops.nasc_propagate(leaf(12, 5), INDEX, leaf(1, 10)),
     "nasc_propagate pair": lambda: nk.ops.nasc_propagate((leaf(12, 5), leaf(12, 5)), INDEX, 1.0),
     "nasc_layer": lambda: nk.nn.NASCConv(5, alpha="channel", backbone="sage")(leaf(12, 5), INDEX),
-    "nasc_layer bare": lambda: nk.nn.NASCConv(5, skip="res", act=None)(leaf(12, 5), INDEX),
+    "nasc_fixed_layer": lambda: nk.nn.NASCConv(5, skip="res", act=None)(leaf(12, 5), INDEX),
     "attention": lambda: attend(
         *(leaf(12, 2, 3), None, leaf(12, 2, 3), leaf(2, 3), pattern("replace"), 0.2, 0.5),
         edge_attr=leaf(EDGES + 12, 4),
