@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from nasc_kernels.capture import calls, indexing
+from nasc_kernels.capture import calls, indexing, softmax
 from nasc_kernels.capture.memory import is_plain
 from nasc_kernels.capture.scope import Scope
 from nasc_kernels.capture.stand_in import StandIn
@@ -82,12 +82,16 @@ def _deferred(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any
         if not isinstance(first, StandIn):
             return function(*args)
     if function in _NEW and isinstance(first, StandIn) and not tensors_in((args[1:], kwargs)):
-        return function(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
+        new = function(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
+        return softmax.new_zeros(scope, first, new) if function is Tensor.new_zeros else new
     args, kwargs = mapped((args, kwargs), StandIn, lambda each: _unless_real(scope, each))
     if function in indexing.GATHERS and not isinstance(args[0], StandIn):
         return indexing.gathered(scope, function, args, kwargs)
+    if function in indexing.GATHERS and isinstance(args[-1], Tensor):
+        return softmax.gathered(scope, function, args, kwargs)
     if function in indexing.SCATTERS:
-        return indexing.scattered(scope, function, args, kwargs)
+        scattered = softmax.scattered if isinstance(args[0], StandIn) else indexing.scattered
+        return scattered(scope, function, args, kwargs)
     into = None
     if kwargs.get("inplace") or function not in NAMES:
         plain = function if kwargs.get("inplace") else calls.out_of_place(function)
@@ -123,15 +127,19 @@ def _deferred(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any
         )
         return scope.defer(result, parents, into) if fits else None
     made = scope.defer(result, parents)
-    is_score = call.name == "sum" and len(result.operands[0].shape) - 1 == _last_dim(call, result)
-    return scope.real(made, None) if is_score and result.end is None else made
+    is_narrow = call.name == "sum" and len(result.operands[0].shape) - 1 == _last_dim(call, result)
+    if is_narrow and result.end is None and not scope.program.is_score(result):
+        return scope.real(made, None)
+    return made
 
 
 def _recorded(scope: Scope, call: Call, parents: list[StandIn]) -> Expr | tuple[Expr, ...] | None:
     x, recompute = call.args[0], scope.program.recompute
     if call.name == "dropout":
         rate = call.argument(1, "p", 0.5)
-        return statistics.dropped(x, rate) if recompute and 0 < rate < 1 else None
+        if not (isinstance(x, Expr) and 0 < rate < 1):
+            return None
+        return statistics.dropped(x, rate) if recompute else softmax.dropped(x, rate)
     if call.name == "batch_norm" and call.argument(5, "training", False):
         is_fit = recompute and isinstance(x, Expr) and len(x.shape) == 2 and x.axis == 0
         return _batch_norm(scope, call, parents) if is_fit and len(parents) <= 1 else None

@@ -156,8 +156,10 @@ def _is_worth(
     nodes = features.size(module.node_dim)
     if nodes >= costs.MIN_WATCHED_ROWS and features.is_cpu:
         return not is_weighted or _has_wide_weights(module)
-    width = width or features.numel() // max(nodes, 1)
-    return not is_weighted and costs.edge_program_pays(nodes, edges, width, features.is_cuda)
+    if is_weighted or edges < costs.MIN_EDGES:
+        return False
+    width = width or max(features.numel() // max(nodes, 1), costs.widest_product(module))
+    return costs.edge_program_pays(nodes, edges, width, features.is_cuda)
 
 
 def _is_sparse(module: Module, edges: int, features: Tensor | None) -> bool:

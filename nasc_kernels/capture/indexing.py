@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -75,7 +75,7 @@ def gathered(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any]
         return None
     if type(axis) is not int or not -source.dim() <= axis < source.dim():
         return None
-    vector = _plain_index(vector)
+    vector = plain_index(vector)
     if vector is None or vector.dim() != 1 or vector.device != source.device:
         return None
     nodes = source.size(axis)
@@ -85,42 +85,52 @@ def gathered(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any]
     return None if index is None else deferred_gather(scope, source, axis % source.dim(), index)
 
 
-def scattered(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+class Scatter(NamedTuple):
+    """`out` takes in the `rows` by `vector`, along their axis. `has_self` counts its own values."""
+
+    out: Tensor
+    vector: Tensor
+    rows: StandIn
+    how: Reduce
+    has_self: bool
+
+
+def read_scatter(function: Function, args: Any, kwargs: dict[str, Any]) -> Scatter | None:
     """`index_add`, and `scatter_add` or `scatter_reduce` by an index that is one vector."""
-    name = name_of(function)
-    keywords = ("input", "dim", "index", "source" if name.startswith("index") else "src", "reduce")
+    is_by_vector = name_of(function).startswith("index")
+    keywords = ("input", "dim", "index", "source" if is_by_vector else "src", "reduce")
     given = dict(zip(keywords, args, strict=False)) | kwargs
     out, dim, vector, rows = (given.pop(key, None) for key in keywords[:4])
-    how = _REDUCTIONS.get(given.pop("reduce", "sum"))
-    has_self = given.pop("include_self", True)
-    if (
-        given
-        or how is None
-        or not isinstance(rows, StandIn)
-        or (vector := _plain_index(vector)) is None
-    ):
+    how, has_self = _REDUCTIONS.get(given.pop("reduce", "sum")), given.pop("include_self", True)
+    if given or how is None or not (isinstance(rows, StandIn) and isinstance(out, Tensor)):
         return None
     expr, axis = rows.step.expr, rows.step.expr.axis
-    if not is_plain(out) or dim not in (axis, axis - len(expr.shape)) or out.dim() != rows.dim():
+    if dim not in (axis, axis - len(expr.shape)) or out.dim() != rows.dim():
         return None
-    if (out.shape, out.dtype, out.device) != (
-        expr.resized(out.size(axis)),
-        expr.dtype,
-        expr.device,
-    ):
+    if out.shape != expr.resized(out.size(axis)) or expr.dtype not in FLOATS:
         return None
-    if not name.startswith("index") and (vector := _one_vector(vector, expr)) is None:
+    if (out.dtype, out.device) != (expr.dtype, expr.device):
         return None
-    if (how != "sum" and has_self) or expr.dtype not in FLOATS:
+    if (vector := plain_index(vector)) is not None and not is_by_vector:
+        vector = _one_vector(vector, expr)
+    if vector is None or vector.shape != (expr.edges,) or vector.device != out.device:
+        return None
+    return Scatter(out, vector, rows, how, has_self)
+
+
+def scattered(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of such a call on a real tensor."""
+    if (call := read_scatter(function, args, kwargs)) is None or not is_plain(call.out):
+        return None
+    out, vector, rows, how, has_self = call
+    if how != "sum" and has_self:
         return None
     if not has_self and (out.requires_grad or in_capture(out) or out.any()):
         return None
-    if vector.shape != (expr.edges,) or vector.device != out.device:
+    if (index := scope.ends.index(vector, out.size(rows.step.expr.axis))) is None:
         return None
-    if (index := scope.ends.index(vector, out.size(axis))) is None:
-        return None
-    result = scope.reduce([rows], index, how)
-    return scope.call(Tensor.add_, (out, result), {}) if name.endswith("_") else out + result
+    result, is_in_place = scope.reduce([rows], index, how), name_of(function).endswith("_")
+    return scope.call(Tensor.add_, (out, result), {}) if is_in_place else out + result
 
 
 def _one_vector(index: Tensor, rows: Expr) -> Tensor | None:
@@ -136,7 +146,7 @@ def _one_vector(index: Tensor, rows: Expr) -> Tensor | None:
     return vector.clone() if is_repeated else None
 
 
-def _plain_index(index: Any) -> Tensor | None:
+def plain_index(index: Any) -> Tensor | None:
     """PyG's `Index` wraps a plain tensor."""
     index = index.as_tensor() if hasattr(index, "as_tensor") else index
     return index if isinstance(index, Tensor) and is_plain(index) else None

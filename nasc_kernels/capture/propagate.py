@@ -49,6 +49,7 @@ _REDUCTIONS: tuple[tuple[type[aggr.Aggregation], Reduce], ...] = (
     (aggr.MaxAggregation, "max"),
     (aggr.MinAggregation, "min"),
 )
+_PYGS_LAYERS = "torch_geometric.nn.conv."
 _TOO_SMALL = Why.TOO_SMALL()
 
 
@@ -131,7 +132,7 @@ class _Passing:
         how: Reduce | None,
         weighted: Weighted | None,
     ) -> None:
-        self.weighted = weighted
+        self.weighted, self.is_inside_forward = weighted, False
         self.conv, self.plan, self.found, self.pattern, self.how = conv, plan, found, pattern, how
 
     def edge_values(self) -> Any:
@@ -151,6 +152,7 @@ class _Passing:
     def _in_scope(self, run: Callable[[Scope], Any]) -> Any:
         scope = open_scope()
         if scope is not None and scope.program.recompute == wants_recompute(self.conv):
+            self.is_inside_forward = True
             return run(scope)
         return captured(self.conv, run, self.found.given["edge_index"], is_opaque)
 
@@ -165,7 +167,8 @@ class _Passing:
             record(conv, Why.COMPILING() if is_compiling else Why.FEW_EDGES())
             messages = found.real(name) if factor is None else found.real(name) * factor
             return conv.aggregate(messages, **found.for_step(self.plan, "aggregate"))
-        if not wants_recompute(conv) and (out := self._unwatched(call, name)) is not None:
+        is_deferred = wants_recompute(conv) or isinstance(factor, StandIn)
+        if not is_deferred and (out := self._unwatched(call, name)) is not None:
             return out
 
         def scaled(scope: Scope) -> Any:
@@ -185,8 +188,14 @@ class _Passing:
 
     def _by_stand_ins(self, scope: Scope) -> Any:
         mark = scope.mark()
-        held = [self.conv.message(**self._given(scope, "message"))]
-        scope.compute_kept(mark, beside=held[0])
+        given = self._given(scope, "message")
+        if given.get("ptr") is not None and self.conv.message.__module__.startswith(_PYGS_LAYERS):
+            given["ptr"] = None  # They only hand it to the softmax, which is deferred without it.
+        held = [self.conv.message(**given)]
+        del given
+        # PyG's layers park their attention weights there, and `forward` mostly drops them.
+        parked = vars(self.conv).get("_alpha") if self.is_inside_forward else None
+        scope.compute_kept(mark, beside=[held[0], parked])
         return self._reduced(scope, held)
 
     def _reduced(self, scope: Scope, held: list[Any]) -> Any:

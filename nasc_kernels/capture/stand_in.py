@@ -13,6 +13,7 @@ from torch import Tensor
 from nasc_kernels.capture.calls import LAYOUT, METADATA
 from nasc_kernels.edges.expression import Expr
 from nasc_kernels.edges.rowwise import Function
+from nasc_kernels.routing.reasons import Reason
 from nasc_kernels.runtime import compat
 from nasc_kernels.runtime.nested import found_in, mapped
 
@@ -74,7 +75,7 @@ class Owner(Protocol):
     """What a stand-in needs of the scope that made it."""
 
     def call(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any: ...
-    def real(self, stand_in: StandIn, why: Any) -> Tensor: ...
+    def real(self, stand_in: StandIn, why: Reason | None) -> Tensor: ...
     def lend(self, stand_in: StandIn, name: str) -> Tensor: ...
     def expose(self, stand_in: StandIn) -> None: ...
 
@@ -129,6 +130,6 @@ class StandIn(Tensor):
             return function(*args, **(kwargs or {}))
 
 
-def realised(value: Any, why: Any) -> Any:
+def realised(value: Any, why: Reason | None) -> Any:
     """The same containers, with the real tensor in place of each stand-in."""
     return mapped(value, StandIn, lambda each: each.scope.real(each, why))

@@ -17,6 +17,9 @@ from nasc_kernels.runtime.nested import found_in, mapped
 
 NARROW = 16  # A tensor of up to this many values an edge costs little.
 
+# The steps of `softmax.py`, which read other edges' rows too.
+MIXING = frozenset(["by_node", "by_edge", "softmax_by_node", "softly_weighted"])
+
 
 class Held:
     """A real tensor that an expression reads. Before a write to it, capture calls `protect`.
@@ -57,14 +60,18 @@ class Index(Held):
         super().__init__(tensor)
         self.count = count
 
+    def is_like(self, other: Index) -> bool:
+        """Whether it is the same vector, though it may count the nodes otherwise."""
+        return self is other or self.tensor.is_set_to(other.tensor)
+
 
 @dataclass(frozen=True, eq=False)
 class Expr:
     """`call(*args, **kwargs)`, where each `Expr` among the arguments stands for its tensor.
 
-    The call treats each edge's row alone, so it may be made on any block of the edges. A tensor
-    among the arguments is the same for every edge. The leaves have no call: see `gather`, `rows`
-    and `noise`.
+    Unless it is `MIXING`, the call treats each edge's row alone, so it may be made on any block of
+    the edges. A tensor among the arguments is the same for every edge. The leaves have no call:
+    see `gather`, `rows` and `noise`.
 
     Attributes:
         name: What rewrites and lowerings know the call by.
@@ -91,7 +98,7 @@ class Expr:
             index: Index = self.args[1]
             return index
         ends = {operand.end for operand in self.operands}
-        return ends.pop() if len(ends) == 1 else None
+        return ends.pop() if len(ends) == 1 and self.name not in MIXING else None
 
     @cached_property
     def device(self) -> torch.device:

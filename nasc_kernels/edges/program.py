@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.backends.interface import ACTIVATIONS
-from nasc_kernels.edges import lowering, matching, statistics
-from nasc_kernels.edges.expression import NARROW, Expr, Held, Index, ordered, rows
+from nasc_kernels.edges import attention, lowering, matching, scores, statistics
+from nasc_kernels.edges.expression import MIXING, NARROW, Expr, Held, Index, ordered, rows
 from nasc_kernels.edges.recomputed import Recomputed, Sink
 from nasc_kernels.edges.reductions import averaged, linear_after_sum, reduce_real
 from nasc_kernels.edges.rewrites import simplified
@@ -27,7 +27,9 @@ from nasc_kernels.routing.reasons import Reason, Why
 from nasc_kernels.runtime.records import Way, record_fused
 
 # Tried in this order, before the messages' kernel.
-_LOWERINGS: list[Lowering] = []
+_LOWERINGS: list[Lowering] = [
+    attention.attention_sum,
+]
 
 # Torch keeps nothing for the gradients of these.
 _FREE = frozenset(
@@ -130,9 +132,19 @@ class Program:
         for expr in [expr for expr, leaf in self._known.items() if is_stale(leaf.args[0])]:
             del self._known[expr]
 
+    def is_score(self, expr: Expr) -> bool:
+        """Whether an attention kernel could make it, should a softmax follow."""
+        return scores.is_score(self.rewritten(expr), self._seen)
+
+    def needed(self, expr: Expr, index: Index) -> Collection[Expr] | None:
+        """The rewritten steps that are left, if an attention kernel takes the sum by the index."""
+        return attention.needed(self.rewritten(expr), index, self._seen)
+
     def is_dear(self, expr: Expr, is_root: bool = False) -> bool:
         """Whether it is better made once and kept than made again for each use."""
         order = ordered([self.rewritten(expr)], self._known)
+        if expr.width <= NARROW and not self.recompute and any(map(self._is_made_first, order)):
+            return True
         work = sum(_multiplications(x) for x in order if x not in self._known) / expr.width
         if work >= _SPARE_FROM_MULTIPLICATIONS if self.recompute else work > NARROW:
             return True
@@ -178,7 +190,7 @@ class Program:
     def moments(self, expr: Expr) -> Tensor:
         """Each column's mean and variance over the edges, in blocks."""
         root = self.rewritten(expr)
-        self._round_as_kernels(root)
+        self._prepare(root)
 
         def totals(terms: Sequence[Expr]) -> Sequence[Tensor]:
             return self._in_blocks([(term, "whole") for term in terms], ())
@@ -195,13 +207,21 @@ class Program:
             if pattern is not None:
                 self._spared(Way.KERNEL, ends[0].width)
                 return self._twice(lowering.dotted(root, *ends, pattern), (root, "rows"))
-        self._round_as_kernels(root)
+        if root.name == "softmax_by_node" and root not in self._known:
+            weights = attention.attention_weights(root, self._site(False))
+            if weights is not None:
+                return weights
+        if root.name in MIXING and root not in self._known:
+            for operand in root.operands:
+                self._computed(operand)
+            return self._whole(root)
+        self._prepare(root, is_made_now=True)
         if self._takes_blocks(root):
             return self._in_blocks([(root, "rows")], reused)[0]
         return self._whole(root)
 
     def _reduce(self, root: Expr, index: Index, how: Reduce, reused: Sequence[Expr]) -> Tensor:
-        self._round_as_kernels(root)
+        self._prepare(root)
         if not self._takes_blocks(root, saves=how in ("max", "min")):
             return reduce_real(self._whole(root), root.axis, index.tensor, index.count, how)
         if how in ("max", "min"):
@@ -286,6 +306,18 @@ class Program:
         if self._seen(expr).name != "rows":
             self._known[expr] = rows(Held(self._rows(expr, ()), is_private=True), expr.axis)
         return self._seen(expr)
+
+    def _is_made_first(self, expr: Expr) -> bool:
+        is_special = expr.name in MIXING or scores.is_score(expr, self._seen)
+        return is_special and expr not in self._known
+
+    def _prepare(self, root: Expr, is_made_now: bool = False) -> None:
+        """Compute the steps that blocks cannot make, and the scores that a kernel makes faster."""
+        order = ordered([root], self._known)
+        for expr in order[-2::-1] if is_made_now else order[::-1]:
+            if self._is_made_first(expr) and expr in ordered([root], self._known):
+                self._computed(expr)
+        self._round_as_kernels(root)
 
     def _round_as_kernels(self, root: Expr) -> None:
         """A variance, or a value less its maximum, needs each route to round the value alike."""

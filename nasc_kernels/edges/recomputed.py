@@ -12,7 +12,16 @@ from torch import Tensor
 from nasc_kernels.backends.interface import cast
 from nasc_kernels.edges import blocks
 from nasc_kernels.edges.blocks import Output, Place, Plan
-from nasc_kernels.edges.expression import NARROW, Expr, Held, Index, applied, gather, ordered
+from nasc_kernels.edges.expression import (
+    MIXING,
+    NARROW,
+    Expr,
+    Held,
+    Index,
+    applied,
+    gather,
+    ordered,
+)
 from nasc_kernels.edges.schedule import Schedule, scheduled
 from nasc_kernels.routing.costs import edges_in_a_block
 from nasc_kernels.runtime.compat import version_of
@@ -54,6 +63,7 @@ class Recomputed:
     def _planned(self, sinks: Sequence[Sink]) -> tuple[Plan, list[Tensor], list[Tensor]]:
         roots = [expr for expr, _ in sinks]
         order, first = ordered(roots, self._known), roots[0]
+        assert all(x in self._known for x in order if x.name in MIXING)
         self._size = self._size or edges_in_a_block(max(x.width for x in order), first.device)
         schedule, leaves = scheduled(roots, self._known)
         indices: dict[Index, int] = {}

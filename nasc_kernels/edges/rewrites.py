@@ -57,7 +57,7 @@ def on_the_nodes(expr: Expr) -> Expr | None:
     if not (is_view(expr) or pays_on_nodes(index.count, expr.edges)):
         return None
     is_plain = is_view(expr) or not torch.is_grad_enabled()
-    args, kwargs = mapped((expr.args, expr.kwargs), Expr, _source if is_plain else _clean_source)
+    args, kwargs = mapped((expr.args, expr.kwargs), Expr, _source if is_plain else clean_source)
     out = (product if expr.call is torch.nn.functional.linear else expr.call)(*args, **kwargs)
     held = Held(out, is_private=not is_view(expr) or expr.operands[0].args[0].is_private)
     if not is_plain:
@@ -86,7 +86,7 @@ def linear_of_cat(expr: Expr) -> Expr | None:
     columns, terms = weight.split([part.shape[-1] for part in parts], 1), []
     for index, own in places.items():
         assert index is not None
-        source = _side_by_side([cast(_clean_source(parts[at]), wide) for at in own])
+        source = _side_by_side([cast(clean_source(parts[at]), wide) for at in own])
         share = wide_product(source, _side_by_side([columns[at] for at in own]), bias)
         terms.append(gather(Held(share, is_private=True), expr.axis, index))
         bias = None
@@ -162,7 +162,7 @@ def _source(gathered: Expr) -> Tensor:
     return held.tensor
 
 
-def _clean_source(gathered: Expr) -> Tensor:
+def clean_source(gathered: Expr) -> Tensor:
     """A copy with a used row in place of each unused one, whose inf would make a gradient NaN."""
     (held, index), axis = gathered.args, gathered.axis
     source: Tensor = held.tensor

@@ -99,9 +99,13 @@ def too_small_reason(
     if is_weighted:
         return None if weighted_sum_pays(nodes, edges, width, x.is_cuda) else Why.TOO_SMALL()
     if module is not None and width < MIN_PROGRAM_WIDTH and edges >= MIN_WATCHED_EDGES:
-        matrices = (p for p in module.parameters() if not is_lazy(p) and p.dim() == 2)
-        width = max([width, *map(len, matrices)])
+        width = max(width, widest_product(module))
     return None if edge_program_pays(nodes, edges, width, x.is_cuda) else Why.TOO_SMALL()
+
+
+def widest_product(module: Module) -> int:
+    """The most values that one of the module's linear maps gives for a row."""
+    return max((len(p) for p in module.parameters() if not is_lazy(p) and p.dim() == 2), default=0)
 
 
 # Recording and rewriting a layer's calls takes one to three milliseconds, which this many edges
