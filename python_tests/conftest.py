@@ -69,6 +69,7 @@ def _twins_on_kernels(request, monkeypatch):
     """Most tests of the twins have toy graphs, and are about the kernels."""
     if "by_size" not in request.fixturenames:
         monkeypatch.setattr("nasc_kernels.routing.costs.twin_pays", lambda *_: True)
+        monkeypatch.setattr("nasc_kernels.routing.costs.relations_pay", lambda *_: True)
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from nasc_kernels.train import cli as train_cli
 from nasc_kernels.train.predict import cli as predict_cli
 from python_tests.support import DROP_INS
 
+TWINS = [*DROP_INS, "RGCNConv", "FastRGCNConv"]
 PINNED = Path(__file__).with_name("public_api.txt").read_text().splitlines()
 
 
@@ -39,7 +40,7 @@ def signatures():
     for module in (nk, nk.nn, nk.ops, nk.models, nasc_kernels.train):
         for key in module.__all__:
             name, value = f"{module.__name__}.{key}", getattr(module, key)
-            yield name + (signature(value) if callable(value) and key not in DROP_INS else "")
+            yield name + (signature(value) if callable(value) and key not in TWINS else "")
             if inspect.isclass(value):
                 yield from members(name, value)
     for cls in (Comparison, CallRecord):
@@ -119,7 +120,7 @@ def test_the_public_api_is_the_pinned_one(capsys):
     assert [line for line in found if line not in PINNED] == [], "pin these, or make them private"
 
 
-@pytest.mark.parametrize("name", DROP_INS)
+@pytest.mark.parametrize("name", TWINS)
 def test_drop_ins_take_pygs_arguments(name):
     ours, theirs = getattr(nk.nn, name), getattr(pyg, name)
     assert ours.__init__ is theirs.__init__ and signature(ours.forward) == signature(theirs.forward)

@@ -25,7 +25,10 @@ Choices = Choice | Iterable[Choice]
 # A twin's base is PyG's class, whatever PyG's names have since been patched to.
 FUSED_TWIN: dict[type, type] = {
     twin.__bases__[0]: twin
-    for twin in (nn.GATConv, nn.GATv2Conv, nn.GCN2Conv, nn.GCNConv, nn.SAGEConv)
+    for twin in (
+        *(nn.GATConv, nn.GATv2Conv, nn.GCN2Conv, nn.GCNConv, nn.SAGEConv),
+        *(nn.RGCNConv, nn.FastRGCNConv),
+    )
 }
 STOCK_TWIN = {fused: stock for stock, fused in FUSED_TWIN.items()}
 OWN_LAYERS = (*STOCK_TWIN, nn.NASCConv, nn.FDGATIIConv, nn.WithNASC)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -19,8 +20,13 @@ def view_of(tensor: Tensor) -> Hashable:
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+class Derived(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
 class Weights:
-    """A private copy of a constant vector of edge weights, and the matrices that are made of it.
+    """A private copy of a constant vector of edge weights or types, and what is made of it.
 
     The memory and version of the user's tensor only say which copy is worth comparing it with.
     Many writes leave them as they were, such as those of a fused optimizer.
@@ -31,6 +37,7 @@ class Weights:
         self._view = view_of(weight)
         self.version = version_of(weight)
         self.forms: dict[Hashable, Form] = {}
+        self.derived: dict[Hashable, Sequence[Derived]] = {}
         with outside_modes():
             self.copy = weight.clone(memory_format=torch.contiguous_format)
 
@@ -97,10 +104,11 @@ class Store:
         return equal
 
     def count_bytes(self) -> int:
-        tensors: list[Tensor | None] = []
+        tensors: list[Derived | None] = []
         for csr in list(self.patterns.values()):
             tensors += [csr.rowptr, csr.col, csr.ids, *(csr.schedule or ())[:2]]
         tensors += [form.values for form in list(self.forms.values())]
         for kept in self.weights:
             tensors += [kept.copy, *(form.values for form in list(kept.forms.values()))]
+            tensors += [each for parts in list(kept.derived.values()) for each in parts]
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)

@@ -82,6 +82,21 @@ def twin_pays(nodes: int, edges: int, width: int, on_gpu: bool, is_plain_sum: bo
     return nodes < MIN_BARE_NODES or not is_bare
 
 
+def relations_pay(edges: int, relations: int, values: int, on_gpu: bool, by_masks: bool) -> bool:
+    """Whether one pass over typed edges beats PyG, even if their pairs must first be found.
+
+    PyG either masks the edges for each relation, or gives each its matrix. It gathers `values` an
+    edge in both ways.
+    """
+    if on_gpu and by_masks:  # Each mask is a wait for the device.
+        return relations >= 4 or 2 * edges * values >= MIN_GPU_ELEMENTS
+    if on_gpu:  # Each relation takes three launches.
+        return 2 * edges * values >= (4 + relations) * MIN_GPU_ELEMENTS
+    if by_masks:  # The nanoseconds that are gained.
+        return 240_000 * relations + edges * (8 * relations + 2 * values - 40) >= 900_000
+    return 3 * edges * (values - 8) >= 700_000 + 30_000 * relations
+
+
 def too_small_reason(
     edge_index: Any, x: Any, node_dim: int, is_weighted: bool, module: Module | None = None
 ) -> Reason | None:

@@ -29,6 +29,7 @@ class Why(Enum):
     # The surroundings.
     STATED = "{}"  # By the part that knows: `compat` of a tracer, `backends` of a device.
     TRANSFORM = "under a torch.func transform or forward-mode AD"
+    CUDA_GRAPH = "edge_type cannot be read while a CUDA graph is captured"
     EXPORT = "under torch.export"
     META = "there are no kernels for {} on meta"
     TOO_SMALL = "the call is too small to gain"
@@ -51,6 +52,8 @@ class Why(Enum):
     NO_CHANNELS = "there are no channels"
     BROADCAST = "{} is broadcast"
     COMPLEX_WEIGHT = "edge_weight is complex"
+    EDGE_TYPE = "edge_type is no vector with an integer for each edge"
+    UNFIT_WEIGHT = "the shape, dtype or layout of x does not fit the weight"
     EDGE_ATTR_LAYOUT = "edge_attr is no dense matrix"
     REVERSED_BIPARTITE = "flow='target_to_source' between node sets of different sizes"
     OTHER_SIZE = "size differs from the EdgeIndex's own"

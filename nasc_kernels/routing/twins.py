@@ -100,13 +100,37 @@ def size_reason(
         return None
     (sources, channels), targets, on_gpu = x_src.shape, x_dst.shape[0], not x_src.is_cpu
     sizes = max(sources, targets), edge_index.shape[1], channels if width is None else width
-    if costs.twin_pays(*sizes, on_gpu, is_plain_sum) or not costs.is_open_to_choice(edge_index):
+    if costs.twin_pays(*sizes, on_gpu, is_plain_sum):
         return None
-    if x_src.itemsize < 4 or in_autocast(x_src):
+    return _too_small(x_src, edge_index, sources, targets)
+
+
+def typed_size_reason(
+    x_src: Tensor,
+    x_dst: Tensor,
+    edge_index: Edges,
+    weight: Tensor,
+    conv: MessagePassing,
+    by_masks: bool,
+) -> Reason | None:
+    """The same for a layer with a matrix for each relation, which PyG may take `by_masks`."""
+    if type(edge_index) is not Tensor or edge_index.dim() != 2 or is_traced(x_src):
+        return None
+    values = conv.out_channels
+    if x_src.dim() == 2:
+        values = x_src.shape[1] if by_masks else values * weight.shape[-2]
+    sizes = edge_index.shape[1], conv.num_relations, values
+    if costs.relations_pay(*sizes, not x_src.is_cpu, by_masks):
+        return None
+    return _too_small(weight, edge_index, x_src.shape[0], x_dst.shape[0])
+
+
+def _too_small(x: Tensor, edge_index: Tensor, sources: int, targets: int) -> Reason | None:
+    if not costs.is_open_to_choice(edge_index) or x.itemsize < 4 or in_autocast(x):
         return None
     if edge_index.dtype != torch.int64 or edge_index.shape[0] != 2:
         return None
-    return None if on_gpu and not _is_in_range(edge_index, sources, targets) else Why.TOO_SMALL()
+    return Why.TOO_SMALL() if x.is_cpu or _is_in_range(edge_index, sources, targets) else None
 
 
 def _is_in_range(edge_index: Tensor, sources: int, targets: int) -> bool:

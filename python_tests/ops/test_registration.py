@@ -73,6 +73,9 @@ CALLS = {
         keep=torch.rand(EDGES, 2),
     ),
     "edge_dot": lambda: nk.ops.edge_dot(leaf(12, 2, 3), leaf(12, 2, 3), INDEX),
+    "typed_sum": lambda: nk.nn.RGCNConv(4, 6, 3, num_blocks=2)(
+        leaf(12, 4), INDEX, INDEX.sum(0) % 3
+    ),
     "attention gat": lambda: nk.ops.gat_aggregate(leaf(12, 2, 3), leaf(12, 2), leaf(12, 2), INDEX),
 }
 
