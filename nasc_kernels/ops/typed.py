@@ -168,7 +168,6 @@ _op = register(
         outputs=_outputs,
         forward=_forward,
         backward=_backward,
-        portable=None,
         differentiable=1,
         unsaved=_unsaved,
     )
