@@ -7,12 +7,13 @@ give their cautious answer, and every call takes PyG's path or plain PyTorch.
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
-from types import FrameType, SimpleNamespace
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -72,6 +73,13 @@ REQUIRED = (
     "MessagePassing._set_jittable_templates",
     "MessagePassing.inspector._cls",
     *(f"{layer}.{name}" for layer in ("GCNConv", "GCN2Conv") for name in _GCN_CACHES),
+    # After a colon comes a function's variable or inner function, as `enclosing_checkpoints` reads.
+    "torch.utils.checkpoint.CheckpointFunction.backward:ctx",
+    "torch.utils.checkpoint.CheckpointFunction.forward:ctx",
+    "torch.utils.checkpoint._checkpoint_hook.__init__:unpack_hook:frame",
+    "torch.utils.checkpoint._checkpoint_hook.__init__:unpack_hook:gid",
+    "torch.utils.checkpoint._checkpoint_without_reentrant_generator:new_frame",
+    "torch.utils.checkpoint.checkpoint:gen",
 )
 
 
@@ -89,11 +97,21 @@ def find_missing() -> tuple[str, ...]:
     )
     missing = []
     for name in REQUIRED:
+        path, *inside = name.split(":")
         try:
-            attrgetter(name)(owners)
+            found = attrgetter(path)(owners)
+            if inside and not _has_variable(inspect.unwrap(found).__code__, *inside):
+                missing.append(name)
         except AttributeError:
             missing.append(name)
     return tuple(missing)
+
+
+def _has_variable(code: CodeType, name: str, *inside: str) -> bool:
+    if not inside:
+        return name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    inner = (each for each in code.co_consts if isinstance(each, CodeType) and each.co_name == name)
+    return any(_has_variable(each, *inside) for each in inner)
 
 
 MISSING = find_missing()
