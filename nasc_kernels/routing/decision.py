@@ -31,7 +31,7 @@ class Decision(NamedTuple):
 def tracer_reason() -> Reason | None:
     """Why this call may use nothing but torch's own operations."""
     stated = compat.portable_reason()
-    return None if stated is None else Why.STATED(stated)
+    return None if stated is None else Why.PORTABLE(stated)
 
 
 def transform_reason() -> Reason | None:
@@ -41,7 +41,7 @@ def transform_reason() -> Reason | None:
 def kernels_reason(x: Tensor) -> Reason | None:
     """The reference back end is slower than PyG, so only `use_backend` leads a layer to it."""
     stated = backends.missing_kernels(x)
-    return None if stated is None else Why.STATED(stated)
+    return None if stated is None else Why.NO_BACKEND(stated)
 
 
 def meta_reason(x: Tensor) -> Reason | None:

@@ -27,7 +27,8 @@ class Why(Enum):
     """The kinds of reason. A value is the words, and a call fills its slots: `Why.AGGR("max")`."""
 
     # The surroundings.
-    STATED = "{}"  # By the part that knows: `compat` of a tracer, `backends` of a device.
+    PORTABLE = "{}"  # The tracer, or the name that torch lacks, in the words that the ops record.
+    NO_BACKEND = "{}"  # The device, the dtype or the fault, in the back end's words.
     TRANSFORM = "under a torch.func transform or forward-mode AD"
     CUDA_GRAPH = "edge_type cannot be read while a CUDA graph is captured"
     EXPORT = "under torch.export"
@@ -57,6 +58,7 @@ class Why(Enum):
     EDGE_ATTR_LAYOUT = "edge_attr is no dense matrix"
     REVERSED_BIPARTITE = "flow='target_to_source' between node sets of different sizes"
     OTHER_SIZE = "size differs from the EdgeIndex's own"
+    ADJACENCY_FORM = "{}"  # In the words with which the ops refuse it.
     UNFUSED_ADJACENCY = "adj_t with `fuse` off"
     ADJACENCY_WITH_EDGE_VALUES = "adj_t with edge_attr or returned attention"
     RETURNS_ANYWAY = "return_attention_weights=False, for which PyG 2.7 returns them"

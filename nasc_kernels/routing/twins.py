@@ -194,7 +194,7 @@ def _by_input(conv: MessagePassing, sides: Sequence[object], edge_index: Edges) 
         return _stock(Why.NODE_DIM(conv.node_dim))
     if is_adjacency(edge_index):
         stated = adjacency_reason(edge_index, conv.flow == "target_to_source")
-        return None if stated is None else _stock(Why.STATED(stated))
+        return None if stated is None else _stock(Why.ADJACENCY_FORM(stated))
     return None
 
 
