@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -141,9 +142,9 @@ class SGFormer(Module):
         x: Features,
         edge_index: Edges,
         edge_weight: Tensor | None = None,
+        edge_attr: Tensor | None = None,
         batch: Tensor | None = None,
         batch_size: int | None = None,
-        edge_attr: Tensor | None = None,
     ) -> Tensor:
         """Compute `[nodes, out_channels]` logits, or with `pool` a row for each graph.
 
@@ -151,11 +152,11 @@ class SGFormer(Module):
             x: `[nodes, in_channels]`: dense, torch-sparse or `SparseFeatures`.
             edge_index: The graph.
             edge_weight: `[edges]`.
+            edge_attr: For a local branch that has an `edge_dim`.
             batch: Each node's graph, ascending, to keep attention and norms within the graphs.
             batch_size: The number of those graphs.
-            edge_attr: For a local branch that has an `edge_dim`.
         """
-        hidden = self.embed(x, edge_index, edge_weight, batch, batch_size, edge_attr)
+        hidden = self.embed(x, edge_index, edge_weight, edge_attr, batch, batch_size)
         return self.lin_out(hidden if self.pool is None else self.pool(hidden, batch, batch_size))
 
     def embed(
@@ -163,13 +164,14 @@ class SGFormer(Module):
         x: Features,
         edge_index: Edges,
         edge_weight: Tensor | None = None,
+        edge_attr: Tensor | None = None,
         batch: Tensor | None = None,
         batch_size: int | None = None,
-        edge_attr: Tensor | None = None,
     ) -> Tensor:
         """Each node's embedding: the sum of the two branches. See `forward`."""
         if isinstance(edge_index, (tuple, list)):
             raise TypeError("edge_index must be one graph: global attention cannot run on blocks")
+        _check_order(edge_attr, batch, batch_size)
         z = self.steps[0](self.norms[0](self.lin_in(x)))
         for index, attention in enumerate(self.attentions, 1):
             attended = _attend(attention, z, batch)
@@ -178,6 +180,21 @@ class SGFormer(Module):
             z = self.steps[index](self.norms[index](attended))
         local = self.local(x, edge_index, edge_weight, edge_attr, batch, batch_size)
         return torch.add((1 - self.graph_weight) * z, local, alpha=self.graph_weight)
+
+
+def _check_order(edge_attr: object, batch: object, batch_size: object) -> None:
+    """Arguments in the wrong places could otherwise be taken, or ignored, without a word."""
+    if isinstance(edge_attr, Tensor) and edge_attr.dim() == 1 and not edge_attr.is_floating_point():
+        found = "edge_attr is a vector of integers"
+    elif isinstance(batch, Integral):
+        found = f"batch is the number {batch}"
+    elif isinstance(batch_size, Tensor) and batch_size.dim() > 0:
+        found = f"batch_size is a tensor of shape {list(batch_size.shape)}"
+    else:
+        return
+    raise TypeError(
+        f"{found}; after edge_weight come edge_attr, batch and batch_size, in that order"
+    )
 
 
 def _attend(attention: Module, z: Tensor, batch: Tensor | None) -> Tensor:
