@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch_geometric import EdgeIndex
 from nasc_kernels.backends.interface import MAX_EDGES, MAX_NODES, Csr, Survey
 from nasc_kernels.graph.store import Store
 from nasc_kernels.graph.streams import follow_last_use
+from nasc_kernels.runtime.checks import dense_tensor
 from nasc_kernels.runtime.compat import has_memory, outside_modes
 from nasc_kernels.runtime.replay import backend_for
 
@@ -23,6 +24,19 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 _owners: weakref.WeakValueDictionary[tuple[torch.device, int], Graph] = (
     weakref.WeakValueDictionary()
 )
+
+
+class DglGraph(Protocol):
+    """What is read of DGL's graphs and blocks."""
+
+    @property
+    def canonical_etypes(self) -> Sequence[tuple[str, str, str]]: ...
+
+    def num_src_nodes(self) -> int: ...
+
+    def num_dst_nodes(self) -> int: ...
+
+    def edges(self, *, order: str) -> tuple[Tensor, Tensor]: ...
 
 
 class Graph:
@@ -89,7 +103,7 @@ class Graph:
         return cls(torch.stack([col, targets.to(col.dtype)]), sizes)
 
     @classmethod
-    def from_dgl(cls, graph: Any) -> Graph:
+    def from_dgl(cls, graph: DglGraph) -> Graph:
         """Make a graph from a DGL graph or block with one edge type. Edges keep DGL's ids."""
         if not hasattr(graph, "canonical_etypes"):
             raise TypeError(f"graph must be a DGL graph or block, got {type(graph).__name__}")
@@ -215,11 +229,7 @@ def _check_indices(
 
 
 def _check_index_tensor(name: str, tensor: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got the layout {tensor.layout}")
-    if tensor.dtype not in _INDEX_DTYPES:
+    if dense_tensor(name, tensor).dtype not in _INDEX_DTYPES:
         raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -27,8 +27,8 @@ _loans = WeakIdKeyDictionary()
 
 
 def as_tensors(
-    args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
     """A call's arguments with a tensor for each `Graph`, also among the values of a dict."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, (Graph, dict)):
@@ -61,18 +61,21 @@ def lender_of(edge_index: Tensor) -> Graph | None:
     return graph if backend_for(edges).same_contents([(edges, graph._edges)])[0] else None
 
 
-def _lent(value: Any) -> Any:
+def _lent(value: object) -> object:
     if isinstance(value, dict) and any(isinstance(each, Graph) for each in value.values()):
         return {key: _lent(each) for key, each in value.items()}
-    if not isinstance(value, Graph):
-        return value
+    return lend(value) if isinstance(value, Graph) else value
+
+
+def lend(graph: Graph) -> Tensor:
+    """The edges as a tensor that `lender_of` knows again, with its sizes if they differ."""
     if torch.compiler.is_compiling():
-        return for_pyg(value, sized=True)
+        return cast(Tensor, for_pyg(graph, sized=True))
     with outside_modes():
-        plain, sizes = value.edge_index, value._sizes
+        plain, sizes = graph.edge_index, graph._sizes
         # On the CPU a comparison is cheap, and some operations refuse watched memory.
         if not (plain.is_cpu or is_traced(plain)):
             plain = watched(plain)
         edges = plain if sizes[0] == sizes[1] else EdgeIndex(plain, sparse_size=sizes)
-    _loans[edges] = value, weakref.ref(plain.untyped_storage()), view_of(plain)
+    _loans[edges] = graph, weakref.ref(plain.untyped_storage()), view_of(plain)
     return edges

@@ -135,8 +135,24 @@ def own_size(edge_index: Edges) -> tuple[int | None, int | None]:
 
 
 def without_size(edge_index: Edges) -> Edges:
-    """For callers that size their result by the features: an `EdgeIndex` may have guessed its."""
+    """An `EdgeIndex` as a plain tensor, once the sizes are settled."""
     return edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
+
+
+def for_one_set(edge_index: Edges, rows: int, flip: bool = False, loops: bool = False) -> Edges:
+    """The edges of a call that has features only for its `rows` sources.
+
+    An `EdgeIndex` may have guessed its size from the largest index, so one that would give another
+    number of rows is refused.
+    """
+    if not isinstance(edge_index, EdgeIndex):
+        return edge_index
+    if (targets := count_targets(edge_index, rows, flip=flip, adds_loops=loops)) != rows:
+        raise ValueError(
+            f"edge_index is an EdgeIndex of {targets} targets, but x has {rows} rows: pass "
+            f"edge_index.as_tensor() for a result of {rows} rows, or a Graph for {targets}"
+        )
+    return edge_index.as_tensor()
 
 
 def for_pyg(edge_index: Edges, sized: bool = False) -> Edges:
@@ -151,7 +167,7 @@ def for_pyg(edge_index: Edges, sized: bool = False) -> Edges:
 
 
 def as_edge_index(edge_index: Edges) -> tuple[Tensor, Tensor | None]:
-    """Any format as a plain `[2, E]` tensor, and the values that `adj_t` stores."""
+    """Each format as a plain `[2, E]` tensor, and the values that `adj_t` stores."""
     if not is_adjacency(edge_index):
         return typing.cast(Tensor, for_pyg(without_size(edge_index))), None
     indices, values = to_edge_index(edge_index)

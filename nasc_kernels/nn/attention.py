@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 import torch_geometric
@@ -23,7 +23,7 @@ from nasc_kernels.graph.pattern import (
 )
 from nasc_kernels.nn.linear import is_plain_linear
 from nasc_kernels.nn.twin import is_flipped, reversed_bipartite, takes_mean
-from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM, attend, in_pyg_order
+from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM, WithWeights, attend, in_pyg_order
 from nasc_kernels.routing.reasons import Reason, Why
 from nasc_kernels.routing.sharing import is_heard, report
 from nasc_kernels.routing.twins import NodeFeatures, size_reason
@@ -36,7 +36,7 @@ _WHOLE_NUMBERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 
 # The output, or with it the edges and their attention weights. TorchScript takes only the first.
 if TYPE_CHECKING:
-    Attended: TypeAlias = Any
+    Attended: TypeAlias = Tensor | WithWeights
 else:
     Attended = Tensor
 

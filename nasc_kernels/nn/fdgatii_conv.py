@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +30,7 @@ from nasc_kernels.routing.reasons import Why, record
 from nasc_kernels.routing.twins import NodeFeatures, decide
 from nasc_kernels.runtime import checks, compat
 
-Weights = tuple[Tensor, Tensor]  # The edges with their loops, and each one's attention weight.
+Weights = tuple[Edges, Tensor]  # The edges with their loops, and each one's attention weight.
 
 
 class FDGATIIConv(MessagePassing):
@@ -101,9 +100,7 @@ class FDGATIIConv(MessagePassing):
         self.edge_dim, self.add_self_loops = edge_dim, add_self_loops
         sources, width = pair_of(channels)
 
-        def weight(wanted: bool, rows: int) -> Tensor | None:
-            if not wanted:
-                return None
+        def weight(rows: int) -> Tensor:
             return (
                 UninitializedParameter() if width == LAZY else Parameter(torch.empty(rows, width))
             )
@@ -117,16 +114,14 @@ class FDGATIIConv(MessagePassing):
 
         self.lin_src, self.lin_dst = linear(True, sources), linear(attention == "dynamic", width)
         self.lin_edge = linear(edge_dim is not None, edge_dim or 0)
-        self.att: Any = weight(True, 1)
-        self.weight1, self.weight2 = (
-            weight(variant != "none", width),
-            weight(variant == "eq10", width),
-        )
+        self.att = weight(1)
+        self.weight1 = weight(width) if variant != "none" else None
+        self.weight2 = weight(width) if variant == "eq10" else None
         self.reset_parameters()
         if LAZY in (sources, width):
             self.register_load_state_dict_pre_hook(_size_from_state)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         is_old = "edge_dim" not in state  # A pickle of format version 1.
         if is_old:  # From the stored signatures PyG would generate the whole class's code.
             with torch.device("meta"):
@@ -155,7 +150,7 @@ class FDGATIIConv(MessagePassing):
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
         edge_weight: Tensor | None = None,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Weights | None]:
         """Run the layer.
 
         Args:
@@ -179,6 +174,7 @@ class FDGATIIConv(MessagePassing):
             if readers:
                 compat.restore_message_hooks(self, readers)
         for read in readers.values():
+            assert weights is not None
             read(self, ({"alpha": self._by_given_edge(edge_index, weights)},), None)
         out = self._mix(functional.elu(h), x_0)
         return (out, weights) if return_attention_weights else out
@@ -238,7 +234,7 @@ class FDGATIIConv(MessagePassing):
         edges: Edges,
         attr: Tensor | None,
         returns: bool,
-    ) -> tuple[Tensor, Any]:
+    ) -> tuple[Tensor, Weights | None]:
         """The weighted sum, and its `Weights` if `returns`."""
         reason = Why.AGGR("mean") if takes_mean(self) else None
         reason = decide(self, FDGATIIConv, (sources, targets), edges, reason).reason
@@ -260,7 +256,7 @@ class FDGATIIConv(MessagePassing):
         if attr is not None:
             attr, projection = call.projected_features(attr)
         result = call.run(None, x_dst, self.att, attr, projection, None, returns)
-        return result if returns else (result, None)
+        return (result, None) if isinstance(result, Tensor) else result
 
     def _unfused(
         self, x_src: Tensor, x_dst: Tensor, edge_index: Tensor, attr: Tensor | None
@@ -306,7 +302,7 @@ class FDGATIIConv(MessagePassing):
         return out + identity_mapped(x_0, self.weight2, self.beta, self.alpha)
 
 
-def _size_from_state(conv: FDGATIIConv, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _size_from_state(conv: FDGATIIConv, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     weight = state.get(f"{prefix}lin_src.weight")
     if LAZY in pair_of(conv.channels) and weight is not None and not is_lazy(weight):
         conv._set_widths(weight.size(1), weight.size(0))

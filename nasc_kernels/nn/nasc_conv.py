@@ -1,14 +1,13 @@
 """NASC: a graph convolution with a neighbour-aware skip connection."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import Linear
 
 from nasc_kernels.graph.matrix import Matrix
-from nasc_kernels.graph.pattern import Edges, without_size
+from nasc_kernels.graph.pattern import Edges
 from nasc_kernels.nn.blocks import Widths, materialise, pair_of, target_features, widths_of
 from nasc_kernels.nn.linear import is_plain_linear, is_plain_relu, products_are_plain, project
 from nasc_kernels.nn.neighbours import Neighbours, aggregate_in_pyg, checked_sides, matrix_of
@@ -80,8 +79,8 @@ class NASCConv(SkipLayer):
         normalize: bool = True,
         add_self_loops: bool = True,
         flow: str = "source_to_target",
-        norm_kwargs: dict[str, Any] | None = None,
-        act_kwargs: dict[str, Any] | None = None,
+        norm_kwargs: Mapping[str, object] | None = None,
+        act_kwargs: Mapping[str, object] | None = None,
     ) -> None:
         checks.check_choice("backbone", backbone, ("gcn", "sage"))
         aggr = "mean" if backbone == "sage" and normalize else "sum"
@@ -93,7 +92,7 @@ class NASCConv(SkipLayer):
         self.lin_root = Linear(targets, self.out_channels, bias=False) if has_root else None
         self._add_modules(sources, norm, norm_kwargs, act, act_kwargs)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         if "_wants_loops" not in state:  # A pickle of format version 1.
             self._wants_loops, self.lin_match = True, None
@@ -115,7 +114,7 @@ class NASCConv(SkipLayer):
         batch: Batch = None,
         batch_size: BatchSize = None,
         return_alpha: bool = False,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor | None]:
         """Run the layer.
 
         Args:
@@ -123,7 +122,7 @@ class NASCConv(SkipLayer):
             return_alpha: Return `(out, α)`, where α is `[targets, 1]`, or with "channel" has the
                 targets' width.
         """
-        edge_index = without_size(edge_index)
+        edge_index = self._plain_edges(edge_index, x)
         if return_alpha:
             self._check_has_alpha()
         if self._is_lazy():
@@ -135,6 +134,7 @@ class NASCConv(SkipLayer):
             x_src, x_dst = (x, None) if isinstance(x, Tensor) else sides(x)
             given = self._neighbours(), x_src, x_dst, edge_index, edge_weight
             h = through_pyg(decision, aggregate_in_pyg, self, *given)
+            assert h is not None
             x_dst = target_features(x_src, x_dst, edge_index, is_flipped(self))
             out, alpha = self._plainly(self._linear(h, x_dst), x_dst, h, batch, batch_size)
             return (out, alpha) if return_alpha else out

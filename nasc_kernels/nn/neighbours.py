@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import scatter
 
@@ -57,7 +58,7 @@ def matrix_of(
 
 
 def aggregate_in_pyg(
-    layer: Any,
+    layer: MessagePassing,
     kind: Neighbours,
     x_src: Tensor,
     x_dst: Tensor | None,

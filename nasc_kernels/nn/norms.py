@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ BatchSize = int | tuple[int | None, int | None] | None
 
 
 def make_norm(
-    norm: str | Module | None, channels: int, options: dict[str, Any] | None
+    norm: str | Module | None, channels: int, options: Mapping[str, object] | None
 ) -> Module | None:
     if options and not isinstance(norm, str):
         raise ValueError(f"norm_kwargs are for a norm that is given by name, got norm={norm!r}")

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv.gcn_conv import GCNConv
 from torch_geometric.nn.conv.gin_conv import GINConv
 from torch_geometric.nn.conv.graph_conv import GraphConv
@@ -21,7 +20,7 @@ from nasc_kernels.runtime.compat import has_global_hooks, has_hooks
 
 def begins_with(conv: torch.nn.Module, neighbors: str, is_weighted: bool) -> bool:
     """Whether this is a fused layer whose aggregate is `neighbors`, and which nobody watches."""
-    own: Any = type(conv)
+    own: type = type(conv)
     cls = SAGEConv if own is sage_conv.SAGEConv else GCNConv if own is gcn_conv.GCNConv else None
     cls = cls or stock_class(own)
     if cls not in (GCNConv, SGConv, SAGEConv, GraphConv, GINConv):
@@ -36,7 +35,7 @@ def takes_one_set(conv: torch.nn.Module) -> bool:
     return isinstance(conv, (GCNConv, SGConv))
 
 
-def _fits(conv: Any, cls: type, neighbors: str, is_weighted: bool) -> bool:
+def _fits(conv: MessagePassing, cls: type, neighbors: str, is_weighted: bool) -> bool:
     if cls in (GCNConv, SGConv):
         if neighbors != "sym" or takes_mean(conv) or conv.cached or not conv.add_self_loops:
             return False

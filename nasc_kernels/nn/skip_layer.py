@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module, functional
 from torch.nn.parameter import is_lazy
+from torch_geometric import EdgeIndex
 from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.nn.inits import reset
 from torch_geometric.nn.resolver import activation_resolver
 from torch_geometric.typing import OptTensor
 
+from nasc_kernels.graph.pattern import Edges, for_one_set, without_size
 from nasc_kernels.nn.blocks import LAZY, Widths, check_widths, materialise, pair_of
 from nasc_kernels.nn.linear import is_plain_linear, is_plain_relu, project
 from nasc_kernels.nn.norms import Batch, BatchSize, make_norm, normalised
+from nasc_kernels.nn.twin import is_flipped, sides
 from nasc_kernels.ops.epilogue import epilogue
 from nasc_kernels.ops.nasc_propagate import shares_of
 from nasc_kernels.ops.skip import Shares
 from nasc_kernels.ops.skip_mix import mix
+from nasc_kernels.routing.twins import NodeFeatures
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import part
 from nasc_kernels.runtime.replay import as_in_forward
@@ -61,9 +65,9 @@ class SkipLayer(MessagePassing):
         self,
         h_channels: int,
         norm: str | Module | None,
-        norm_kwargs: dict[str, Any] | None,
+        norm_kwargs: Mapping[str, object] | None,
         act: Activation,
-        act_kwargs: dict[str, Any] | None,
+        act_kwargs: Mapping[str, object] | None,
     ) -> None:
         """Call this after the subclass has made its own weights, whose seeds come first."""
 
@@ -88,6 +92,15 @@ class SkipLayer(MessagePassing):
 
     def message(self, x_j: Tensor, edge_weight: OptTensor) -> Tensor:
         return x_j if edge_weight is None else edge_weight.view(-1, 1).to(x_j.dtype) * x_j
+
+    def _plain_edges(self, edge_index: Edges, x: NodeFeatures) -> Edges:
+        """An `EdgeIndex` as a tensor. Its size must fit, unless the targets have features."""
+        if not isinstance(edge_index, EdgeIndex):
+            return edge_index
+        x_src, x_dst = (x, None) if isinstance(x, Tensor) else sides(x)
+        if x_dst is not None or x_src.dim() < 2:
+            return without_size(edge_index)
+        return for_one_set(edge_index, x_src.size(-2), is_flipped(self), self.add_self_loops)
 
     def _is_lazy(self) -> bool:
         return LAZY in pair_of(self.in_channels)
@@ -190,7 +203,7 @@ class SkipLayer(MessagePassing):
         return y + (skip if self.lin_skip is None else self.lin_skip(skip)), alpha
 
 
-def _size_from_state(layer: SkipLayer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _size_from_state(layer: SkipLayer, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     def width_of(name: str) -> int | None:
         weight = state.get(f"{prefix}{name}.weight")
         return None if weight is None or is_lazy(weight) else weight.size(1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch_geometric.nn.aggr import MeanAggregation
 
 from nasc_kernels.capture.forward import run_forward
 from nasc_kernels.graph import Graph
-from nasc_kernels.graph.lending import as_tensors
+from nasc_kernels.graph.lending import lend
 from nasc_kernels.graph.pattern import Edges, Sizes, count_targets, for_pyg, is_adjacency, own_size
 from nasc_kernels.routing.decision import Decision, Route, acts_as
 from nasc_kernels.routing.reasons import Reason, Why, record
@@ -21,12 +21,14 @@ from nasc_kernels.routing.twins import NodeFeatures
 from nasc_kernels.runtime.compat import part
 from nasc_kernels.runtime.nested import tensors_in
 
+Result = TypeVar("Result")
+
 _REFUSALS = (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 
 
 def through_pyg(
-    decision: Decision, forward: Callable[..., Any], conv: MessagePassing, *args: Any
-) -> Any:
+    decision: Decision, forward: Callable[..., Result], conv: MessagePassing, *args: object
+) -> Result | None:
     """`forward(conv, *args)`, which is PyG's code, for a call that is off the twin's kernels.
 
     None if the call is here for its size alone and PyG refuses it. The twin then takes it after
@@ -70,7 +72,7 @@ def scattered(
     return h.div_(counts.clamp_(min=1))
 
 
-def _message_width(conv: MessagePassing, args: Any) -> int:
+def _message_width(conv: MessagePassing, args: tuple[object, ...]) -> int:
     """The fewest values that the layer may gather as features, rather than as scores."""
     width, out = tensors_in(args)[0].size(-1), getattr(conv, "out_channels", None)
     heads = getattr(conv, "heads", None)
@@ -107,7 +109,7 @@ def sized_for_pyg(
     dst_rows = None if x_dst is None else x_dst.size(conv.node_dim)
     count_targets(edge_index, x_src.size(conv.node_dim), dst_rows, size)
     if route is Route.EDGE_PROGRAM and not getattr(conv, "add_self_loops", False):
-        return as_tensors((edge_index,), {})[0][0], own_size(edge_index)  # With its preparation.
+        return lend(edge_index), own_size(edge_index)  # With its preparation.
     return edge_index.edge_index, own_size(edge_index)
 
 

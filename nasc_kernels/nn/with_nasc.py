@@ -1,7 +1,7 @@
 """NASC's skip connection around any PyG layer."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch_geometric.nn import MessagePassing
 
 from nasc_kernels.capture.forward import stock_class
 from nasc_kernels.graph.lending import as_tensors
-from nasc_kernels.graph.pattern import Edges, as_edge_index, is_adjacency, without_size
+from nasc_kernels.graph.pattern import Edges, as_edge_index, is_adjacency
 from nasc_kernels.nn.blocks import LAZY, Widths, pair_of, target_features, widths_of
 from nasc_kernels.nn.neighbours import Neighbours, aggregate_in_pyg, checked_sides, matrix_of
 from nasc_kernels.nn.norms import Batch, BatchSize
@@ -63,8 +63,8 @@ class WithNASC(SkipLayer):
         act: Activation = "relu",
         norm: str | Module | None = None,
         dropout: float = 0.0,
-        norm_kwargs: dict[str, Any] | None = None,
-        act_kwargs: dict[str, Any] | None = None,
+        norm_kwargs: Mapping[str, object] | None = None,
+        act_kwargs: Mapping[str, object] | None = None,
     ) -> None:
         if not isinstance(conv, Module):
             raise TypeError(f"conv must be a layer, got {conv!r}")
@@ -92,12 +92,12 @@ class WithNASC(SkipLayer):
     def forward(
         self,
         x: NodeFeatures,
-        *args: Any,
+        *args: object,
         batch: Batch = None,
         batch_size: BatchSize = None,
         return_alpha: bool = False,
-        **kwargs: Any,
-    ) -> Any:
+        **kwargs: object,
+    ) -> Tensor | tuple[object, ...]:
         """Run the layer. The arguments that are not named here are `conv`'s.
 
         `edge_weight` weighs h, even if `conv` does not take it. Whatever `conv` returns beside
@@ -110,6 +110,7 @@ class WithNASC(SkipLayer):
         if return_alpha:
             self._check_has_alpha()
         edge_index, weight, is_bare = self._edges(args, kwargs)
+        edge_index = self._plain_edges(edge_index, x)
         if "edge_weight" not in self._names:
             kwargs.pop("edge_weight", None)
         for name, value in (("batch", batch), ("batch_size", batch_size)):
@@ -170,7 +171,7 @@ class WithNASC(SkipLayer):
         is_bare = len(args) <= len(names) and all(
             key in ("edge_index", "edge_weight") for key in others
         )
-        return without_size(given["edge_index"]), given.get("edge_weight"), is_bare
+        return given["edge_index"], given.get("edge_weight"), is_bare
 
     def _aggregate(
         self,
@@ -184,9 +185,9 @@ class WithNASC(SkipLayer):
         kind = Neighbours(self.neighbors, self.neighbors == "sym", is_flipped(self))
         decision = decide(self, WithNASC, (x_src, x_dst), edges, reports=False)
         if decision.route is not Route.TWIN:
-            return through_pyg(
-                decision, aggregate_in_pyg, self, kind, x_src, x_dst, edges, weight
-            ), None
+            h = through_pyg(decision, aggregate_in_pyg, self, kind, x_src, x_dst, edges, weight)
+            assert h is not None
+            return h, None
         x_src, x_dst = checked_sides((x_src, x_dst), self.in_channels)
         matrix = matrix_of(kind, x_src, x_dst, edges, weight)
         x_src = kept_for_weights(x_src, matrix)
@@ -195,8 +196,12 @@ class WithNASC(SkipLayer):
         return propagate(x_src, matrix), None
 
     def _run_conv(
-        self, x: NodeFeatures, args: tuple[Any, ...], kwargs: dict[str, Any], offered: Tensor | None
-    ) -> tuple[Tensor, list[Any], Tensor | None]:
+        self,
+        x: NodeFeatures,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        offered: Tensor | None,
+    ) -> tuple[Tensor, list[object], Tensor | None]:
         """`conv`'s result, whatever it returns besides, and its own aggregate if that is h."""
         conv, found = self.conv, None
         if not (type(conv).__module__.startswith("nasc_kernels.") or stock_class(type(conv))):

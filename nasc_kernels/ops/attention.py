@@ -7,7 +7,7 @@ sum. Nothing of size edges × channels is stored, and the output is not saved.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,8 @@ from nasc_kernels.runtime.seeds import check_seed, draw_seed, dropout_of
 
 MAX_PROJECTED_EDGE_DIM = 16
 
+WithWeights = tuple[Tensor, tuple[Edges, Tensor]]  # The result, the edges and their weights.
+
 _AXES = ("nodes", "heads", "channels")
 
 
@@ -49,7 +51,7 @@ def gatv2_aggregate(
     self_loops: bool = True,
     bias: Tensor | None = None,
     return_attention_weights: bool = False,
-) -> Any:
+) -> Tensor | WithWeights:
     """GATv2's aggregation: `out[i] = Σ_j softmax_j(att · LeakyReLU(x_src[j] + x_dst[i])) x_src[j]`.
 
     Args:
@@ -87,7 +89,7 @@ def gat_aggregate(
     self_loops: bool = True,
     bias: Tensor | None = None,
     return_attention_weights: bool = False,
-) -> Any:
+) -> Tensor | WithWeights:
     """GAT's aggregation: `out[i] = Σ_j softmax_j(LeakyReLU(score_src[j] + score_dst[i])) x_src[j]`.
 
     `score_src` is `[sources, heads]` and `score_dst` is `[targets, heads]`. The rest is as in

@@ -8,11 +8,7 @@ from torch import Tensor
 
 from nasc_kernels.backends.interface import Backend, Mix
 from nasc_kernels.graph.matrix import make_matrix
-from nasc_kernels.graph.pattern import (
-    Edges,
-    read_edges,
-    without_size,
-)
+from nasc_kernels.graph.pattern import Edges, for_one_set, read_edges
 from nasc_kernels.ops.skip import (
     RowGrads,
     Shares,
@@ -60,8 +56,9 @@ def nasc_propagate(
     checks.check_norm(norm)
     x_src, x_dst = split_sides(x)
     loops = loops_for(norm, self_loops)
-    edges = without_size(edge_index)
-    pattern, weight = read_edges(edges, x_src, x_dst, loops=loops, weight=edge_weight)
+    if x_dst is None:
+        edge_index = for_one_set(edge_index, x_src.size(0), loops=loops != "keep")
+    pattern, weight = read_edges(edge_index, x_src, x_dst, loops=loops, weight=edge_weight)
     matrix = make_matrix(pattern, x_src, weight, sym=norm == "sym", mean=norm == "mean")
     return propagate_with_skip(skip_args(x_src, x_dst, matrix, shares_of(alpha)))
 

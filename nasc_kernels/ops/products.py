@@ -8,7 +8,7 @@ fp32 product is the faster one, that runs.
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from nasc_kernels.runtime.compat import (
     in_transform,
     is_traced,
 )
+from nasc_kernels.runtime.op import Context
 
 _EMULATED = emulated_cpu_dtypes()
 _OWN_BACKWARD_FROM_VALUES = 1 << 14
@@ -97,11 +98,17 @@ def _backend_for(x: Tensor) -> Backend:
     return backends.select(backends.chosen(), "cpu", x.dtype)
 
 
+class _Context(Context, Protocol):
+    backend: Backend
+    order: int
+    shares: tuple[float, float]
+
+
 class _Linear(torch.autograd.Function):
     """It saves just what torch's `linear` does, so either may stand in for the other."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, transposed: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, transposed: Tensor, bias: Tensor | None) -> Tensor:
         ctx.backend, needs = _backend_for(x), ctx.needs_input_grad
         ctx.order = -1 if bias is None else 1  # `mm` saves its factors in reverse, `addmm` not.
         factors = x if needs[1] else None, transposed if needs[0] else None
@@ -109,7 +116,7 @@ class _Linear(torch.autograd.Function):
         return product(ctx.backend, x, transposed, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, transposed), needs = ctx.saved_tensors[:: ctx.order], ctx.needs_input_grad
         multiply = partial(product, ctx.backend) if has_memory(grad) else torch.mm
         return (
@@ -123,13 +130,13 @@ class _IdentityMapped(torch.autograd.Function):
     """`a x + b x W` with one pass a product. It saves just what torch's `addmm` does."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, a: float, b: float) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, weight: Tensor, a: float, b: float) -> Tensor:
         ctx.backend, ctx.shares, needs = _backend_for(x), (a, b), ctx.needs_input_grad
         ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
         return product(ctx.backend, x, b * cast(weight, wide_dtype(x.dtype)), x, a)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (a, b), needs = ctx.saved_tensors, ctx.shares, ctx.needs_input_grad
         is_readable, grad_x, grad_weight = has_memory(grad), None, None
         if needs[0] and is_readable:

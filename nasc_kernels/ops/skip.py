@@ -16,9 +16,7 @@ from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, Mix, cast, wide_dtype
 from nasc_kernels.backends.memory import empty
 from nasc_kernels.graph.matrix import Matrix, check_matrix, prepare
-from nasc_kernels.graph.pattern import (
-    Pattern,
-)
+from nasc_kernels.graph.pattern import Pattern
 from nasc_kernels.ops.products import product
 from nasc_kernels.ops.spmm import transposed_form
 from nasc_kernels.runtime import checks

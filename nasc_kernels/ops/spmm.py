@@ -21,6 +21,7 @@ from nasc_kernels.graph.pattern import (
     Loops,
     Pattern,
     count_edges,
+    for_one_set,
     read_edges,
     without_size,
 )
@@ -73,7 +74,8 @@ def read_sized(
 ) -> tuple[Pattern, Tensor | None]:
     """`read_edges` for a public op, whose caller may state `num_targets`."""
     if num_targets is None:
-        return read_edges(without_size(edge_index), x, loops=loops, weight=weight)
+        edge_index = for_one_set(edge_index, x.size(0), loops=loops != "keep")
+        return read_edges(edge_index, x, loops=loops, weight=weight)
     if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         num_targets = as_sizes("num_targets", num_targets)[1]
     size = None, num_targets

@@ -21,7 +21,7 @@ def check_features(
 ) -> None:
     """A dense floating-point tensor with the given axes, within the limits."""
     if not (isinstance(x, Tensor) and x.layout == _DENSE and x.dtype in FLOATS):
-        _check_float(name, _dense_tensor(name, x))
+        _check_float(name, dense_tensor(name, x))
     shape = x.shape
     if len(shape) != len(dims):
         raise ValueError(f"{name} must have shape [{', '.join(dims)}], got {list(shape)}")
@@ -55,7 +55,7 @@ def check_beside(
     By default it may have any dtype that is accumulated like `x`'s, as autocast produces.
     """
     if not (isinstance(tensor, Tensor) and tensor.layout == _DENSE):
-        tensor = _dense_tensor(name, tensor)
+        tensor = dense_tensor(name, tensor)
     if dtypes is None:
         dtypes = FLOATS[3:] if x.dtype == torch.float64 else FLOATS[:3]
     has_dtype = tensor.dtype in dtypes
@@ -134,7 +134,7 @@ def _has_shape(tensor: Tensor, shape: Sequence[int | None]) -> bool:
     return True
 
 
-def _dense_tensor(name: str, tensor: object) -> Tensor:
+def dense_tensor(name: str, tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.layout != torch.strided:

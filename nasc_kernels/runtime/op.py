@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, cast
+from typing import Any, Generic, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -27,6 +27,17 @@ from nasc_kernels.runtime.replay import as_in_forward
 Tensors = Sequence[Tensor | None]
 Grads = dict[str, Tensor | None]
 Values = list[Any]  # An op's arguments, flat.
+
+
+class Context(Protocol):
+    """The `ctx` of an autograd Function. A subclass declares what one Function adds to it."""
+
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Tensor, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 class Output(NamedTuple):

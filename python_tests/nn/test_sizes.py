@@ -96,3 +96,33 @@ def test_the_ops_take_adj_t_and_its_values():
         nk.ops.spmm(x, adj_t, num_targets=4)
     with pytest.raises(ValueError, match=r"adj_t of 6 sources and 3 targets, but .* 5 and 3 rows"):
         nk.ops.spmm(x[:5], adj_t)
+
+
+ON_ONE_SET = {
+    "NASCConv": lambda: nk.nn.NASCConv(4, backbone="sage"),
+    "WithNASC": lambda: nk.nn.WithNASC(nk.nn.SAGEConv(4, 4), 4),
+    "spmm": lambda: nk.ops.spmm,
+    "aggregate": lambda: nk.ops.aggregate,
+    "edge_aggregate": lambda: lambda x, edges: nk.ops.edge_aggregate(x, None, edges),
+    "nasc_propagate": lambda: lambda x, edges: nk.ops.nasc_propagate(x, edges, norm="mean")[1],
+}
+
+
+@pytest.mark.parametrize("name", ON_ONE_SET)
+def test_an_edge_index_of_another_size_than_the_features_is_refused(name):
+    call, x, index = ON_ONE_SET[name](), torch.randn(6, 4), torch.tensor([[0, 5, 3], [0, 1, 2]])
+    for size in ((6, 6), (None, None), (6, None)):
+        assert call(x, EdgeIndex(index, sparse_size=size)).equal(call(x, index))
+    guessed = EdgeIndex(index)
+    assert guessed.get_sparse_size() == (6, 3)
+    with pytest.raises(ValueError, match="EdgeIndex of 3 targets, but x has 6 rows"):
+        call(x, guessed)
+    assert call(x, nk.Graph.from_edge_index(guessed)).shape == (3, 4)
+
+
+def test_loops_and_the_targets_features_overrule_an_edge_index_as_in_pyg():
+    x, index = torch.randn(6, 4), torch.tensor([[0, 5, 3], [0, 1, 2]])
+    sized = EdgeIndex(index, sparse_size=(6, 3))
+    gcn, sage = nk.nn.NASCConv(4), nk.nn.NASCConv(4, backbone="sage")
+    assert gcn(x, sized).equal(gcn(x, index))
+    assert sage((x, x[:4]), sized).equal(sage((x, x[:4]), index))
