@@ -29,7 +29,8 @@ WIDTH = 24
 _PRODUCT, _MATRICES = "no kernel takes a linear map", "no kernel takes a matrix for each edge"
 UNFUSED = {
     **dict.fromkeys(["CGConv", "EdgeConv", "FeaStConv", "PointTransformerConv"], _PRODUCT),
-    **dict.fromkeys(["DNAConv", "NNConv", "RGATConv"], _MATRICES),
+    **dict.fromkeys(["DNAConv", "NNConv"], _MATRICES),
+    "RGATConv": "no kernel takes a linear map on the edges",
     **dict.fromkeys(["HEATConv", "MeshCNNConv"], "this call of __getitem__ is not known"),
     "FiLMConv": "no kernel takes mul in this place",
     **dict.fromkeys(["GENConv", "PNAConv"], "the aggregation compares messages"),
