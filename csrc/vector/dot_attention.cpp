@@ -105,7 +105,7 @@ class Forward {
     const Mask<T> valid = first_lanes<T>(tile.count);
     const T* bias = bias_ ? operand_.get() : nullptr;
     if (bias) bias_.template read<true>(tile, operand_.get());
-    if (bias) bias_.request_next(tile);
+    if (bias) bias_.request(tile);
     if (keep_) keep_.request(tile);
     for (Index c = 0; c < span; c += W) {
       const Vec<T> product = load(lanes + c) * scale_;

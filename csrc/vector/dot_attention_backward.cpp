@@ -57,7 +57,7 @@ class Weights {
       factors_.request(tile);
       scores_.template read<false>(tile, p);
       values_.dots(tile, grad_, narrow_grad_, dp);
-      if (keep_) apply_keep(tile, dp), keep_.request_next(tile);
+      if (keep_) apply_keep(tile, dp), keep_.request(tile);
       for (Index h = 0, c = 0; c < span; ++h, c += W) {
         const Vec<T> weight = exp_of_negative(load(p + c) - stats[2 * h]) * (1 / stats[2 * h + 1]);
         store(p + c, where(valid, weight)), store(dp + c, where(valid, load(dp + c)));
@@ -267,12 +267,12 @@ class ByTarget : public Weights<T> {
       const Mask<T> valid = first_lanes<T>(tile.count);
       T *ds = this->lanes(t), *p = ds + span;
       if (is_hub) factors_.template read<true>(tile, ds);
-      if (is_hub) factors_.request_next(tile);
+      if (is_hub) factors_.request(tile);
       for (Index c = 0; c < span; c += W) {
         const Vec<T> centred = load(ds + c) - load(estimate + c) - load(rest + c);
         store(ds + c, where(valid, load(p + c) * centred));
       }
-      if (grad_bias_) grad_bias_.template write<true>(tile, ds);
+      if (grad_bias_) grad_bias_.template write<true>(tile, ds), grad_bias_.request(tile);
       for (Index c = 0; c < span; c += W) store(ds + c, load(ds + c) * scale_);
       if (this->keep_) this->apply_keep(tile, p);
       factors_.template write<true>(tile, ds);
@@ -331,7 +331,7 @@ class BySource {
     clear(state, queries_.size() + grads_.size());
     tiles_.for_each(begin, end, [&](const auto& tile, Index) NASC_LAMBDA {
       factors_.template read<true>(tile, lanes_.get());
-      factors_.request_next(tile);
+      factors_.request(tile);
       if (grad_key_) queries_.add(tile, lanes_.get(), state);
       if (grad_value_) grads_.add(tile, lanes_.get() + span_, state + queries_.size());
     });

@@ -15,6 +15,8 @@ struct Entries {
   int count;
   const std::int32_t *col, *next_col;  // The second is N valid columns, a tile from now.
   const Index *ids, *next_ids;
+  const Index*
+      later_ids;  // Further on, for numbers that are used too soon to hide a wait for memory.
 };
 
 template <class T>
@@ -46,11 +48,17 @@ class Tiles {
 
   template <int N>
   NASC_INLINE Entries<N> at(Index first, Index end) const {
-    const bool goes_on = first + 2 * W <= entries_;
+    const auto ids = [&](Index ahead) NASC_LAMBDA {
+      return csr_.ids && first + ahead + W <= entries_ ? csr_.ids + first + ahead : kFirstId;
+    };
     const std::int32_t* col = csr_.col + first;
-    const Index* ids = csr_.ids ? csr_.ids + first : nullptr;
-    return {first, int(smaller<Index>(N, end - first)), col, goes_on ? col + W : kFirstColumn,
-            ids,   goes_on && ids ? ids + W : kFirstId};
+    return {first,
+            int(smaller<Index>(N, end - first)),
+            col,
+            first + 2 * W <= entries_ ? col + W : kFirstColumn,
+            csr_.ids ? csr_.ids + first : nullptr,
+            ids(W),
+            ids(32)};
   }
 
   const Csr csr_;
@@ -72,7 +80,7 @@ class EdgeColumns {
     T* row[W];
     point<kById>(tile, spare_.get(), row);
     Index c = 0;
-    for (; c + 4 <= width_; c += 4, lanes += 4 * W) {
+    for (; kInFours && c + 4 <= width_; c += 4, lanes += 4 * W) {
       Vec<T> four[4] = {};
       load_fours<T>(row, c, four[0], four[1], four[2], four[3]);
       NASC_UNROLL
@@ -91,7 +99,7 @@ class EdgeColumns {
     T* row[W];
     point<kById>(tile, spare_.get() + width_, row);
     Index c = 0;
-    if constexpr (sizeof(T) == sizeof(float)) {
+    if constexpr (kInFours) {
       for (; c + 4 <= width_; c += 4, lanes += 4 * W) {
         NASC_UNROLL
         for (int i = 0; i < N; i += 4) store_transposed(row + i, c, lanes + i);
@@ -103,25 +111,20 @@ class EdgeColumns {
     }
   }
 
-  // These ask memory for rows by id.
+  // Asks memory for the rows that a later tile reads or writes by id.
   template <int N>
   NASC_INLINE void request(const Entries<N>& tile) const {
-    for (int i = 0; i < tile.count; ++i) request_row(tile.ids[i]);
-  }
-
-  template <int N>
-  NASC_INLINE void request_next(const Entries<N>& tile) const {
-    for (int i = 0; i < N; ++i) request_row(tile.next_ids[i]);
+    NASC_UNROLL
+    for (int i = 0; i < N; ++i) __builtin_prefetch(data_ + tile.later_ids[i] * width_);
+    for (Index c = 64 / sizeof(T); c < width_; c += 64 / sizeof(T)) {
+      for (int i = 0; i < N; ++i) __builtin_prefetch(data_ + tile.later_ids[i] * width_ + c);
+    }
+    asm volatile("");  // As in `prefetch_bytes`.
   }
 
  private:
   static constexpr int W = kLanes<T>;
-
-  NASC_INLINE void request_row(Index id) const {
-    const T* row = data_ + id * width_;
-    __builtin_prefetch(row);
-    for (Index c = 64 / sizeof(T); c < width_; c += 64 / sizeof(T)) __builtin_prefetch(row + c);
-  }
+  static constexpr bool kInFours = sizeof(T) == sizeof(float);
 
   template <bool kById, int N>
   NASC_INLINE void point(const Entries<N>& tile, T* spare, T** row) const {
@@ -182,33 +185,17 @@ class Side : public Shape<T> {
 
   // Each head's products with `own` and, for a narrow operand, with `own_narrow`.
   template <int N>
-  void dots(const Entries<N>& tile, const T* own, const T* own_narrow, T* lanes) {
-    const Index heads = wide.heads, head = wide.head;
+  NASC_INLINE void dots(const Entries<N>& tile, const T* own, const T* own_narrow, T* lanes) {
     fetch(tile);
-    if (!is_paired) {
-      for (Index h = 0, c = 0; h < heads; ++h, c += head) {
-        request<N>(nodes_, c, c + head);
-        store(lanes + h * W, nodes_.template dots<N, 0>(own, c, c + head));
-      }
-    } else if constexpr (kCanPair) {
-      for (Index c = 0; c < wide.size; c += W) paired_dots<N>(own, c, lanes + 2 * c);
-    }
+    by_head_size([&](auto size) { wide_dots<N, decltype(size)::value>(own, lanes); });
     if (narrow.size) add_narrow_dots<N>(own_narrow, lanes);
   }
 
   // Adds the neighbours, weighted by head, to the `size()` numbers of `sums`.
   template <int N>
-  void add(const Entries<N>& tile, const T* lanes, T* sums) {
-    const Index heads = wide.heads, head = wide.head;
+  NASC_INLINE void add(const Entries<N>& tile, const T* lanes, T* sums) {
     fetch(tile);
-    if (!is_paired) {
-      for (Index h = 0, c = 0; h < heads; ++h, c += head) {
-        request<N>(nodes_, c, c + head);
-        nodes_.template add_weighted<N, N>(sums, lanes + h * W, c, c + head);
-      }
-    } else if constexpr (kCanPair) {
-      for (Index c = 0; c < wide.size; c += W) add_paired<N>(lanes + 2 * c, c, sums);
-    }
+    by_head_size([&](auto size) { add_wide<N, decltype(size)::value>(lanes, sums); });
     if (narrow.size) add_narrow<N>(lanes, sums + wide.size);
   }
 
@@ -223,10 +210,9 @@ class Side : public Shape<T> {
  private:
   static constexpr int W = kLanes<T>;
   static constexpr bool kCanPair = W == 8 && sizeof(T) == 4;
-  static constexpr Index kLine = 64 / sizeof(T);
 
   template <int N>
-  NASC_INLINE void fetch(const Entries<N>& tile) {
+  void fetch(const Entries<N>& tile) {
     nodes_.template fetch<N>(tile.col, tile.count, tile.next_col);
     if (narrow.size) features_.template fetch<N>(tile.ids, tile.count, tile.next_ids);
     if (terms_) add_terms(tile.ids, tile.count, tile.next_ids);
@@ -243,54 +229,132 @@ class Side : public Shape<T> {
     }
   }
 
-  // Asks memory for the lines of the next tile's rows that start in this span.
-  template <int N>
-  static NASC_INLINE void request(const Neighbours<T>& rows, Index begin, Index end) {
-    for (Index c = (begin + kLine - 1) & -kLine; c < end; c += kLine)
-      rows.template request<0, N>(c);
-  }
+  // A head of one vector or less is not worth a loop of its own.
+  enum HeadSize { kHalf, kOne, kMore };
 
-  template <int N>
-  NASC_INLINE void add_narrow_dots(const T* own, T* lanes) const {
-    const Index heads = narrow.heads, head = narrow.head;
-    for (Index h = 0; h < heads; ++h, own += head, lanes += W) {
-      request<N>(features_, head * h / heads, head * (h + 1) / heads);
-      store(lanes, load(lanes) + features_.template dots<N, 0>(own, 0, head));
+  template <class Use>
+  NASC_INLINE void by_head_size(Use use) const {
+    if constexpr (kCanPair) {
+      if (is_paired) return use(Count<kHalf>{});
     }
+    wide.head == W ? use(Count<kOne>{}) : use(Count<kMore>{});
+  }
+
+  // Beside vector c, asks memory for that vector's share of the next tile's rows.
+  template <int N>
+  static NASC_INLINE void request(const Neighbours<T>& rows, Index c) {
+    if constexpr (kVectorBytes == 64) return rows.template request<0, N>(c);
+    c& W ? rows.template request<N / 2, N>(c) : rows.template request<0, N / 2>(c);
+  }
+
+  template <int N, int kSize>
+  NASC_RARE void wide_dots(const T* own, T* lanes) const {
+    const Index size = wide.size, head = kSize == kMore ? wide.head : W;
+    const auto& at = nodes_.at;
+    for (Index c = 0; c < size; lanes += kSize == kHalf ? 2 * W : W) {
+      const Index end = c + head;
+      Vec<T> sum[W] = {};
+      do {
+        request<N>(nodes_, c);
+        NASC_UNROLL
+        for (int i = 0; i < N; ++i) sum[i] = fma(load(own + c), load(at[i] + c), sum[i]);
+      } while ((c += W) < end);
+      if constexpr (kSize == kHalf) {
+        const Vec<T> first = pair_sums(pair_sums(sum[0], sum[1]), pair_sums(sum[2], sum[3]));
+        const Vec<T> last = pair_sums(pair_sums(sum[4], sum[5]), pair_sums(sum[6], sum[7]));
+        store(lanes, NASC_SHUFFLE(first, last, 0, 1, 2, 3, 8, 9, 10, 11));
+        store(lanes + W, NASC_SHUFFLE(first, last, 4, 5, 6, 7, 12, 13, 14, 15));
+      } else {
+        store(lanes, sum_each<N>(sum));
+      }
+    }
+    if (size & W) request<N>(nodes_, size);
+  }
+
+  template <int N, int kSize>
+  NASC_RARE void add_wide(const T* lanes, T* sums) const {
+    const Index size = wide.size, head = kSize == kMore ? wide.head : W;
+    const auto& at = nodes_.at;
+    for (Index c = 0; c < size; lanes += kSize == kHalf ? 2 * W : W) {
+      const Index end = c + head;
+      Vec<T> factor[N];
+      NASC_UNROLL
+      for (int i = 0; i < N; ++i) {
+        if constexpr (kSize == kHalf) factor[i] = halves(lanes + i);
+        if constexpr (kSize != kHalf) factor[i] = splat(lanes[i]);
+      }
+      do {
+        request<N>(nodes_, c);
+        Vec<T> sum[2] = {};  // Two chains. The tile is summed on its own, for accuracy.
+        NASC_UNROLL
+        for (int i = 0; i < N; ++i) {
+          const Vec<T> row = load(at[i] + c);
+          sum[i % 2] = i < 2 ? factor[i] * row : fma(factor[i], row, sum[i % 2]);
+        }
+        store(sums + c, load(sums + c) + (sum[0] + sum[1]));
+      } while ((c += W) < end);
+    }
+    if (size & W) request<N>(nodes_, size);
+  }
+
+  // Each head asks memory for its share of the next tile's rows.
+  template <int N>
+  NASC_RARE void add_narrow_dots(const T* own, T* lanes) const {
+    const Index heads = narrow.heads, head = narrow.head, share = padded<T>((head - 1) / heads + 1);
+    const auto& at = features_.at;
+    for (Index h = 0, requested = 0; h < heads; ++h, own += head, lanes += W) {
+      for (const Index end = smaller(requested + share, head); requested < end; requested += W) {
+        request<N>(features_, requested);
+      }
+      Vec<T> sum[N] = {};
+      for (Index c = 0; c < head; c += W) {
+        NASC_UNROLL
+        for (int i = 0; i < N; ++i) sum[i] = fma(load(own + c), load(at[i] + c), sum[i]);
+      }
+      store(lanes, load(lanes) + sum_each<N>(sum));
+    }
+    if (head & W) request<N>(features_, head);
   }
 
   template <int N>
-  NASC_INLINE void add_narrow(const T* lanes, T* sums) const {
+  NASC_RARE void add_narrow(const T* lanes, T* sums) const {
     const Index heads = narrow.heads, head = narrow.head;
-    for (Index h = 0; h < heads; ++h, sums += head, lanes += W) {
-      features_.template add_weighted<N, N>(sums, lanes, 0, head);
+    const auto add_heads = [&](auto count, Index h) NASC_LAMBDA {
+      constexpr int kHeads = decltype(count)::value;
+      Index c = 0;
+      for (; c + W < head; c += 2 * W) add_block<N, kHeads, 2>(c, lanes + h * W, sums + h * head);
+      if (c < head) add_block<N, kHeads, 1>(c, lanes + h * W, sums + h * head);
+    };
+    Index h = 0;
+    for (; h + 4 <= heads; h += 4) add_heads(Count<4>{}, h);
+    for (; h < heads; ++h) add_heads(Count<1>{}, h);
+  }
+
+  // The sums of a few heads and vectors stay in registers, so that each load serves several.
+  template <int N, int kHeads, int kVectors>
+  NASC_INLINE void add_block(Index c, const T* lanes, T* sums) const {
+    const Index head = narrow.head;
+    Vec<T> sum[kHeads * kVectors] = {};
+    asm volatile("" : "+r"(lanes));  // Or the factors are loaded before the loop, and then spilled.
+    NASC_UNROLL
+    for (int i = 0; i < N; ++i) {
+      NASC_UNROLL
+      for (int k = 0; k < kHeads * kVectors; ++k) {
+        const Vec<T> row = load(features_.at[i] + c + k % kVectors * W);
+        sum[k] = fma(splat(lanes[k / kVectors * W + i]), row, sum[k]);
+        pin(sum[k]);
+      }
+    }
+    NASC_UNROLL
+    for (int k = 0; k < kHeads * kVectors; ++k) {
+      T* to = sums + k / kVectors * head + c + k % kVectors * W;
+      store(to, load(to) + sum[k]);
     }
   }
 
   static NASC_INLINE Vec<T> halves(const T* first) {
     const Vec<T> low = splat(first[0]), high = splat(first[W]);
     return NASC_SHUFFLE(low, high, 0, 1, 2, 3, 12, 13, 14, 15);
-  }
-
-  template <int N>
-  NASC_INLINE void paired_dots(const T* own, Index c, T* lanes) const {
-    request<N>(nodes_, c, c + W);
-    Vec<T> v[W] = {};
-    NASC_UNROLL
-    for (int i = 0; i < N; ++i) v[i] = load(own + c) * load(nodes_.at[i] + c);
-    const Vec<T> first = pair_sums(pair_sums(v[0], v[1]), pair_sums(v[2], v[3]));
-    const Vec<T> last = N > 4 ? pair_sums(pair_sums(v[4], v[5]), pair_sums(v[6], v[7])) : Vec<T>{};
-    store(lanes, NASC_SHUFFLE(first, last, 0, 1, 2, 3, 8, 9, 10, 11));
-    store(lanes + W, NASC_SHUFFLE(first, last, 4, 5, 6, 7, 12, 13, 14, 15));
-  }
-
-  template <int N>
-  NASC_INLINE void add_paired(const T* lanes, Index c, T* sums) const {
-    request<N>(nodes_, c, c + W);
-    Vec<T> sum = halves(lanes) * load(nodes_.at[0] + c);
-    NASC_UNROLL
-    for (int i = 1; i < N; ++i) sum = fma(halves(lanes + i), load(nodes_.at[i] + c), sum);
-    store(sums + c, load(sums + c) + sum);
   }
 
   Neighbours<T> nodes_, features_;

@@ -87,8 +87,10 @@ def dot_attention(
     else:
         value_edge, value_weight = _placed(value_term, value, pattern)
     is_shared = key_edge is not None and value_edge is key_edge
+    key_edge, key_weight = _in_whole_vectors(key_edge, key_weight)
+    value_edge, value_weight = _in_whole_vectors(None if is_shared else value_edge, value_weight)
     tensors = _distinct(
-        *(query, key, value, key_edge, None if is_shared else value_edge),
+        *(query, key, value, key_edge, value_edge),
         *(None if t is None else cast(t, wide) for t in (bias, key_weight, value_weight)),
     )
     args = _Args._make(
@@ -132,6 +134,17 @@ def _placed(
     dtype = _dtype_of(term)
     made = functional.linear(cast(features, dtype), cast(weight, dtype))
     return made.unflatten(1, nodes.shape[1:]), None
+
+
+def _in_whole_vectors(
+    features: Tensor | None, weight: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """A few features get zeros up to 8 or 16 columns, which a CPU reads and multiplies faster."""
+    if weight is None or not weight.is_cpu or weight.size(1) > 16 or weight.size(1) % 8 == 0:
+        return features, weight
+    zeros = (0, -weight.size(1) % 8)
+    padded = None if features is None else functional.pad(features, zeros)
+    return padded, functional.pad(weight, zeros)
 
 
 def _dtype_of(term: EdgeTerm) -> torch.dtype:
@@ -291,7 +304,10 @@ def _add_projected(backend: Backend, rows: Tensor, sums: Tensor, weight: Tensor)
 
 
 def _weight_gradient(rows: Tensor, sums: Tensor) -> Tensor:
-    return torch.bmm(cast(rows, sums.dtype).permute(1, 2, 0), sums.transpose(0, 1)).flatten(0, 1)
+    rows, sums = cast(rows, sums.dtype).transpose(0, 1), sums.transpose(0, 1)
+    if sums.size(2) < rows.size(2):  # A result with few columns takes up to ten times as long.
+        return torch.bmm(sums.mT, rows).mT.contiguous().flatten(0, 1)
+    return torch.bmm(rows.mT, sums).flatten(0, 1)
 
 
 _op = register(

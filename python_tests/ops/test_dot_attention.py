@@ -217,7 +217,7 @@ def test_nothing_of_the_size_of_edges_by_channels_is_saved():
     tensors, sizes = [t.requires_grad_() for t in fused.random()], []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
         fused(*tensors)
-    assert max(sizes) == 600 * 5
+    assert max(sizes) == 600 * 8  # The features, in whole vectors.
 
 
 def test_a_term_is_made_on_the_edges_where_they_are_few_or_the_features_very_many():
