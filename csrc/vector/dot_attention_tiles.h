@@ -81,10 +81,10 @@ class EdgeColumns {
     point<kById>(tile, spare_.get(), row);
     Index c = 0;
     for (; kInFours && c + 4 <= width_; c += 4, lanes += 4 * W) {
-      Vec<T> four[4] = {};
-      load_fours<T>(row, c, four[0], four[1], four[2], four[3]);
-      NASC_UNROLL
-      for (int k = 0; k < 4; ++k) store(lanes + k * W, four[k]);
+      Vec<T> first, second, third, fourth;
+      load_fours<T>(row, c, first, second, third, fourth);
+      store(lanes, first), store(lanes + W, second);
+      store(lanes + 2 * W, third), store(lanes + 3 * W, fourth);
     }
     for (; c < width_; ++c, lanes += W) {
       Vec<T> column{};

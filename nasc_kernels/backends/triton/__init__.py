@@ -11,11 +11,12 @@ from nasc_kernels.backends.no_shortcuts import (
     scatter,
     scatter_pays,
 )
-from nasc_kernels.backends.reference.dot_attention import dot_attention, dot_attention_backward
 from nasc_kernels.backends.triton.attention import attention
 from nasc_kernels.backends.triton.attention_backward import attention_backward
 from nasc_kernels.backends.triton.contents import same_contents
 from nasc_kernels.backends.triton.csr import build
+from nasc_kernels.backends.triton.dot_attention import dot_attention
+from nasc_kernels.backends.triton.dot_attention_backward import dot_attention_backward
 from nasc_kernels.backends.triton.edge_dot import edge_dot
 from nasc_kernels.backends.triton.epilogue import epilogue, epilogue_backward
 from nasc_kernels.backends.triton.gate import gate_backward

@@ -45,7 +45,7 @@ _TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
 @triton.jit
-def _follow_mean(
+def follow_mean(
     total: tl.tensor, pivot: tl.tensor, w: tl.tensor, dp: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The sum of weights and the mean of dp after one more edge, and by how much that fell."""
@@ -106,7 +106,7 @@ def _by_target_kernel(
                 ptrs, mask = pieces_ptr + entries[e] * (6 * KEY_WIDTH) + key, live[e] & in_key
                 up, down = load(ptrs, mask), load(ptrs + KEY_WIDTH, mask)
                 w, dp = load(ptrs + 4 * KEY_WIDTH, mask), load(ptrs + 5 * KEY_WIDTH, mask)
-                total, pivot, step = _follow_mean(total, pivot, w, dp)
+                total, pivot, step = follow_mean(total, pivot, w, dp)
                 moment_up += step * total_up + (dp - pivot) * up + load(ptrs + 2 * KEY_WIDTH, mask)
                 moment_down += step * total_down + (dp - pivot) * down
                 moment_down += load(ptrs + 3 * KEY_WIDTH, mask)
@@ -130,7 +130,7 @@ def _by_target_kernel(
                     )  # fmt: skip
                     w = tl.exp(score - largest)
                     dp = one_column(dp) if att_ptr is None else dp
-                    total, pivot, step = _follow_mean(total, pivot, w, dp)
+                    total, pivot, step = follow_mean(total, pivot, w, dp)
                     moment_up += step * total_up
                     moment_down += step * total_down
                     w_dp = w * (dp - pivot)
