@@ -12,6 +12,7 @@ from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
 from bench.gpu.kernels import cases
+from bench.gpu.kernels.dot_attention import dot_attention
 from bench.gpu.kernels.parity import assert_matches_reference
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.triton import tiles
@@ -31,6 +32,10 @@ def _messages(graph: Any, dtype: torch.dtype) -> cases.Call:
     return cases.messages(graph, _HEADS, _CHANNELS // _HEADS, dtype)
 
 
+def _dot_attention(graph: Any, dtype: torch.dtype) -> cases.Call:
+    return dot_attention(graph, _HEADS, _CHANNELS // _HEADS, dtype, edge=16)
+
+
 def _on_edges(build: Callable[..., cases.Call]) -> Callable[..., cases.Call]:
     return lambda graph, dtype: build(graph, _CHANNELS, dtype)
 
@@ -46,6 +51,8 @@ _WORK = {
     "attention": (_attention, ["attention"]),
     "attention_by_target": (_attention, ["attention_backward"]),
     "attention_by_source": (_attention, ["attention_backward"]),
+    "dot_attention": (_dot_attention, ["dot_attention"]),
+    "dot_attention_backward": (_dot_attention, ["dot_attention_backward"]),
     "messages": (_messages, ["messages"]),
     "messages_backward": (_messages, ["messages_backward"]),
     "merge": (_attention, ["attention", "attention_backward"]),
@@ -78,11 +85,10 @@ def _call(entry: str, graph: Any) -> cases.Call:
 def check(entry: str, sizes: Sizes) -> str | None:
     """Why a candidate's results are wrong, if they are. This also leaves it compiled on disk."""
     torch.manual_seed(0)
+    loops = not entry.startswith(("messages", "dot_attention"))  # These take no unused ids.
     with tiles.use_table(tiles.changed(hub_limit=20, only=entry, **sizes)):
         try:
-            assert_matches_reference(
-                _call(entry, cases.hub_graph(edges=90, loops="messages" not in entry))
-            )
+            assert_matches_reference(_call(entry, cases.hub_graph(edges=90, loops=loops)))
         except OutOfResources:
             return None  # Not wrong, and `seconds` finds it endlessly slow.
         except Exception as error:

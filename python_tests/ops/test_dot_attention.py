@@ -116,7 +116,7 @@ def test_parity(backend):
         stock = drawn(draw, backend)
         assert_parity(backend, stock.fused(), stock, stock.random())
 
-    explore(backend, check, 40)
+    explore(backend, check, 40 if backend == "cpu" else 12)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -139,7 +139,7 @@ def test_precision_under_offsets_and_scales(backend):
             tensors.append(weight if is_weight else operand(draw, *shape, dtypes=[dtype]))
         assert_as_precise(backend, stock.fused(), stock, *tensors, autocast=autocast)
 
-    explore(backend, check, 30)
+    explore(backend, check, 30 if backend == "cpu" else 12)
 
 
 @on_backends

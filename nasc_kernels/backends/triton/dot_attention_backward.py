@@ -290,5 +290,5 @@ def dot_attention_backward(
 def _fill_operand(csr: Csr, grad: Tensor, heads: int, *sides: Tensor | None) -> None:
     summed = heads if grad.dim() == 2 else 1
     tile = tile_for(_ENTRY, grad.dtype, heads // summed, grad.size(-1), False)
-    tile = tile._replace(has_options=True)
+    tile = tile._replace(edges=max(tile.edges // 2, 1), has_options=True)  # The loop gets unrolled.
     launch_items(_dot_operand_kernel, schedule_of(csr), tile, csr.ids, grad, *sides, summed, summed)

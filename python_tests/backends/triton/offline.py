@@ -22,6 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from bench.gpu.kernels import cases
+from bench.gpu.kernels.dot_attention import dot_attention
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.interface import Neighbours, Schedule, Sorting, Weighting
@@ -55,6 +56,7 @@ def message_forms(graph):
     yield cases.messages(graph, 4, 32)
     yield cases.messages(graph, 1, 47, torch.bfloat16, 1, "tanh", "dst", 3)
     yield cases.messages_by_slope(graph, 1, 128)
+    yield dot_attention(graph, 4, 32, edge=16, extras=True)
 
 
 def edge_options(graph):
@@ -127,6 +129,14 @@ def widths(graph):
     yield cases.messages(graph, 1, 128, act="relu", edge=17)
 
 
+def dot_widths(graph):
+    yield dot_attention(graph, 4, 32)
+    yield dot_attention(graph, 16, 32, edge=11)
+    yield dot_attention(graph, 8, 16, torch.bfloat16, edge=128, extras=True)
+    yield dot_attention(graph, 8, 4, edge="full")
+    yield dot_attention(graph, 3, 47, torch.float16, edge=600, value=(7, "full"))
+
+
 SUITES = {
     suite.__name__: suite
     for suite in (
@@ -138,6 +148,7 @@ SUITES = {
         other_options,
         odd_widths,
         widths,
+        dot_widths,
     )
 }
 

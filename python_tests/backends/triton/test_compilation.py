@@ -50,7 +50,7 @@ def test_no_spills_and_wide_loads(report, target, suite):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_other_options_and_widths(compile_offline, target):
-    suites = ["other_options", "odd_widths", "widths"]
+    suites = ["other_options", "odd_widths", "widths", "dot_widths"]
     for kernels in compile_offline(suites, [target])["kernels"].values():
         assert kernels and all(kernel["registers"] > 0 for kernel in kernels)
         assert [kernel for kernel in kernels if kernel["spilled"]] == []
