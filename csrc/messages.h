@@ -5,14 +5,35 @@
 
 namespace nasc {
 
-struct Messages {
-  enum { kIdentity, kRelu, kLeakyRelu, kSigmoid, kTanh, kSilu };
+struct Activation {
+  enum {
+    kIdentity,
+    kRelu,
+    kLeakyRelu,
+    kSigmoid,
+    kTanh,
+    kSilu,
+    kGelu,
+    kGeluTanh,
+    kElu,
+    kSoftplus,
+    kSquare
+  };
 
-  Array src, dst, edge, proj, gate, weight;
+  int kind;
+  double slope, threshold;
+};
+
+struct Messages {
+  enum { kTarget, kSource, kKind };  // The sides.
+
+  Array src, dst, edge, proj, gate, weight, temperature;
   Index heads, channels;
-  bool gate_of_source;
-  int act;
-  double slope;
+  const std::int32_t* third;
+  int gate_side;
+  bool is_gate_inside, edge_of_kind, is_pair, is_semi_grad;
+  Activation act, second;
+  double shift;
   int extreme;          // 1 for the maximum, -1 for the minimum, 0 for the sum.
   std::uint8_t* signs;  // A bit an element: whether the slope is 1. Forward writes them.
 };
@@ -27,9 +48,10 @@ struct MessagesArgs {
 struct MessagesBackwardArgs {
   Csr csr;
   Messages in;
-  bool by_source;
+  int side;
   Array grad, best;
   Array grad_own, grad_gate, grad_edge, grad_proj, grad_weight;  // `grad_proj` starts as zeros.
+  Array grad_temperature;
 };
 
 #define NASC_MESSAGE_KERNELS(X, ...)     \

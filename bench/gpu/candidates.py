@@ -11,7 +11,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
-from bench.gpu.kernels import cases
+from bench.gpu.kernels import cases, message_cases
 from bench.gpu.kernels.dot_attention import dot_attention
 from bench.gpu.kernels.parity import assert_matches_reference
 from nasc_kernels.backends import triton as kernels
@@ -36,6 +36,10 @@ def _dot_attention(graph: Any, dtype: torch.dtype) -> cases.Call:
     return dot_attention(graph, _HEADS, _CHANNELS // _HEADS, dtype, edge=16)
 
 
+def _heavy_messages(graph: Any, dtype: torch.dtype) -> cases.Call:
+    return message_cases.pair_and_softmax(graph, _CHANNELS, dtype)
+
+
 def _on_edges(build: Callable[..., cases.Call]) -> Callable[..., cases.Call]:
     return lambda graph, dtype: build(graph, _CHANNELS, dtype)
 
@@ -55,6 +59,8 @@ _WORK = {
     "dot_attention_backward": (_dot_attention, ["dot_attention_backward"]),
     "messages": (_messages, ["messages"]),
     "messages_backward": (_messages, ["messages_backward"]),
+    "heavy_messages": (_heavy_messages, ["messages"]),
+    "heavy_messages_backward": (_heavy_messages, ["messages_backward"]),
     "merge": (_attention, ["attention", "attention_backward"]),
     "epilogue": (_on_rows(cases.epilogue), ["epilogue", "epilogue_backward"]),
     "gate": (_on_rows(cases.gate_backward), ["gate_backward"]),

@@ -29,6 +29,8 @@ LAYERS: dict[str, Callable[[int], torch.nn.Module]] = {
     "TransformerConv": lambda width: nk.fuse(pyg.TransformerConv(32, width, 2, bias=False)),
     "ResGatedGraphConv": lambda width: nk.fuse(pyg.ResGatedGraphConv(32, width)),
     "GINEConv": lambda width: nk.fuse(pyg.GINEConv(torch.nn.Linear(32, width), edge_dim=1)),
+    "CGConv": lambda width: nk.fuse(pyg.CGConv(32, width % 2)),
+    "FiLMConv": lambda width: nk.fuse(pyg.FiLMConv(32, width, act=torch.nn.GELU())),
 }
 
 
@@ -51,8 +53,9 @@ def error_of(name: str, width: int, rows: int, edges: Tensor | nk.Graph) -> floa
         conv: torch.nn.Module, edges: Tensor | nk.Graph, dtype: torch.dtype
     ) -> list[Tensor]:
         conv, own = conv.to(edges.device, dtype), x.to(edges.device, dtype).requires_grad_()
-        shape = (-1, 1) if name == "GINEConv" else (-1,)
-        given = [weight.to(own).view(shape).requires_grad_()] * (name in ("NASCConv", "GINEConv"))
+        has_features = name == "GINEConv" or bool(name == "CGConv" and conv.dim)
+        shape = (-1, 1) if has_features else (-1,)
+        given = [weight.to(own).view(shape).requires_grad_()] * (has_features or name == "NASCConv")
         pair = (own, own[: edges.num_targets]) if isinstance(edges, nk.Graph) else own
         if name == "GATv2Conv":
             out, (_, attention) = conv(pair, edges, return_attention_weights=True)

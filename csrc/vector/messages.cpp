@@ -2,43 +2,23 @@
 // A thread owns whole rows, or pieces of a hub. Backward is one pass over either direction, and
 // recomputes m to the bit, so that a maximum's edges are those whose m equals it. Where it
 // needs only a slope that is constant, or given by forward's signs, it reads no term of the sum.
+// These loops are for the forms whose time goes to memory: without an activation or with a ReLU.
+// All others go to messages_staged.cpp.
 #include "../messages.h"
 
 #include "epilogue.h"
+#include "extremes.h"
 #include "sweep.h"
 
 namespace nasc::NASC_ISA {
+
+void staged_messages(const MessagesArgs&, int threads);
+void staged_messages_backward(const MessagesBackwardArgs&, int threads);
+
 namespace {
 
 constexpr int kGroup = 4;  // Edges that share a load and a store of a row's state.
 constexpr Index kAhead = 8;
-
-// The derivative of the sigmoid from its values at x and -x. The lesser has the lesser error.
-template <class V>
-NASC_INLINE V sigmoid_slope(V up, V down) {
-  const V low = up < down ? up : down;
-  return low * (1 - low);
-}
-
-template <class T>
-NASC_INLINE Vec<T> tanh_and_slope(Vec<T> z, Vec<T>& slope) {
-  const Vec<T> small = exp_of_negative(by_sign(z, z + z, -z - z)), low = small / (1 + small);
-  const Vec<T> s = z * z;
-  Vec<T> value = z;
-  const Mask<T> is_small = s < T(0.4);
-  if constexpr (sizeof(T) == sizeof(float)) {
-    // Near 0 the difference would cancel. This least-squares fit is within 6e-9 of the value.
-    constexpr T terms[] = {0.020588653f, -0.0537245666f, 0.133312635f, -0.333332753f};
-    Vec<T> series = splat(-0.0056474593f);
-    NASC_UNROLL
-    for (T term : terms) series = fma(series, s, splat(term));
-    value = is_small ? fma(z * s, series, z) : by_sign(z, low + low - 1, 1 - (low + low));
-  } else {
-    for (int i = 0; i < kLanes<T>; ++i) value[i] = __builtin_tanh(z[i]);
-  }
-  slope = is_small ? fma(-value, value, splat<T>(1)) : 4 * low * (1 - low);
-  return value;
-}
 
 // With `Plain` the message is only `src[j] weight`.
 template <class T, bool Plain>
@@ -57,7 +37,7 @@ class Message {
         csr_(csr),
         last_(csr.rowptr[csr.rows] - 1),
         by_source_(by_source),
-        own_gate_(by_source == in.gate_of_source),
+        own_gate_(by_source == (in.gate_side == Messages::kSource)),
         sign_(in.extreme),
         layout_(in.heads, in.channels),
         head_bytes_(bytes_of_bits(in.channels)),
@@ -133,7 +113,7 @@ class Message {
   }
 
   // The two ReLUs have loops of their own, whose signs and masks would slow the others.
-  bool has_kink() const { return in_.act == Messages::kRelu || in_.act == Messages::kLeakyRelu; }
+  bool has_kink() const { return in_.act.kind != Activation::kIdentity; }
 
   // The activation at channel `c`, and its derivative.
   template <bool Kink>
@@ -144,28 +124,14 @@ class Message {
     if (o.dst) z += load(o.dst + c);
     if (o.edge) z += load(o.edge + c);
     if constexpr (Kink) {
-      if (in_.act == Messages::kRelu) {
+      if (in_.act.kind == Activation::kRelu) {
         slope = where(~(z <= 0), slope);
         return where(~(z <= 0), z);
       }
-      slope = z > 0 ? slope : splat<T>(in_.slope);
+      slope = z > 0 ? slope : splat<T>(in_.act.slope);
       return z * slope;
     }
-    V up, down;
-    switch (in_.act) {
-      case Messages::kSigmoid:
-        sigmoids(z, up, down);
-        slope = sigmoid_slope(up, down);
-        return up;
-      case Messages::kSilu:
-        sigmoids(z, up, down);
-        slope = up * (1 + z * down);
-        return z * up;
-      case Messages::kTanh:
-        return tanh_and_slope<T>(z, slope);
-      default:
-        return z;
-    }
+    return z;
   }
 
   static NASC_INLINE V gated(const Operands& o, Index c, V value) {
@@ -256,37 +222,19 @@ class Forward : Message<T, Plain> {
   }
 
   void merge(T* state, const T* other) const {
-    const Index size = layout_.size;
-    if (!Extreme) return add_to(state, other, size);
-    for (Index c = 0; c < size; c += W) {
-      V best = load(state + c), ties = load(state + size + c);
-      contend(best, ties, load(other + c), load(other + size + c));
-      store(state + c, best), store(state + size + c, ties);
-    }
+    Extreme ? merge_extremes(state, other, layout_.size) : add_to(state, other, layout_.size);
   }
 
   NASC_INLINE void finish(Index row, const T* state, T*) const {
     if constexpr (Extreme) {
-      T *out = out_.draft(row), *best = best_.draft(row), *ties = ties_.draft(row);
-      for (Index c = 0; c < layout_.size; c += W) {
-        const V count = load(state + layout_.size + c);
-        const V value = where(count > 0, load(state + c) * this->sign_);
-        store(out + c, value), store(best + c, value);
-        store(ties + c, where(value == value, add_where(value == 0, splat<T>(1), count)));
-      }
+      finish_extremes(state, layout_.size, this->sign_, out_.draft(row), best_.draft(row),
+                      ties_.draft(row));
       best_.commit(row), ties_.commit(row);
     }
     out_.commit(row);
   }
 
  private:
-  // NaN wins, and stays.
-  static NASC_INLINE void contend(V& best, V& ties, V value, V count) {
-    const auto wins = (value > best) | (value != value);
-    ties = wins ? count : add_where(value == best, count, ties);
-    best = wins ? value : best;
-  }
-
   const Rows<T> out_, best_, ties_;
 };
 
@@ -299,7 +247,7 @@ class Backward : Message<T, Plain> {
 
  public:
   explicit Backward(const MessagesBackwardArgs& a)
-      : Base(a.in, a.csr, a.by_source),
+      : Base(a.in, a.csr, a.side == Messages::kSource),
         grad_(a.grad, layout_, kGroup),
         best_(a.best, layout_, kGroup),
         to_own_(a.grad_own, layout_),
@@ -330,7 +278,8 @@ class Backward : Message<T, Plain> {
     const Layout<T> l = layout_;
     clear(state, size_);
     if (begin == end) return;
-    const bool is_relu = this->in_.act == Messages::kRelu;  // It stops even an infinite gradient.
+    // ReLU stops even an infinite gradient.
+    const bool is_relu = this->in_.act.kind == Activation::kRelu;
     const auto own = this->of_row(row);
     const T* own_grad = by_source_ ? nullptr : grad_.read(row);
     const T* own_best = by_source_ || !Extreme ? nullptr : best_.read(row);
@@ -420,8 +369,8 @@ class Backward : Message<T, Plain> {
   NASC_INLINE void add_by_slope(const typename Base::Operands* o, const T* const* grad, Index h,
                                 T* dz, T* state) const {
     const Index first = h * layout_.head, size = layout_.head, channels = layout_.channels;
-    const bool is_relu = this->in_.act == Messages::kRelu;
-    const V low = splat<T>(this->in_.slope);
+    const bool is_relu = this->in_.act.kind == Activation::kRelu;
+    const V low = splat<T>(this->in_.act.slope);
     const std::uint8_t* signs = Plain || !o->signs ? nullptr : o->signs + h * this->head_bytes_;
     V weight[N];
     NASC_UNROLL
@@ -478,16 +427,23 @@ void dispatch(const Args& a, const Array& features, bool is_plain, int threads, 
 }
 
 bool is_plain(const Messages& in) {
-  return !in.dst.data && !in.edge.data && !in.gate.data && !in.act;
+  return !in.dst.data && !in.edge.data && !in.gate.data && !in.act.kind;
+}
+
+bool is_staged(const Messages& in) {
+  return in.act.kind > Activation::kLeakyRelu || in.is_pair || in.is_gate_inside || in.third ||
+         in.temperature.data || in.shift != 0;
 }
 
 }  // namespace
 
 void messages(const MessagesArgs& a, int threads) {
+  if (is_staged(a.in)) return staged_messages(a, threads);
   dispatch<Forward>(a, a.in.src, is_plain(a.in), threads);
 }
 
 void messages_backward(const MessagesBackwardArgs& a, int threads) {
+  if (is_staged(a.in)) return staged_messages_backward(a, threads);
   dispatch<Backward>(a, a.grad, is_plain(a.in) && !a.grad_edge.data, threads, a.grad_proj);
 }
 

@@ -30,7 +30,7 @@ _LIKE: dict[Function, tuple[Function, str]] = {
     Tensor.type_as: (Tensor.to, "dtype"),
 }
 _NEW = frozenset(named("new_zeros new_ones new_empty new_full new_tensor"))
-_STARTS = frozenset([*indexing.GATHERS, functional.linear])
+_STARTS = frozenset([*indexing.GATHERS, functional.linear, functional.embedding])
 # With `recompute`, a real tensor's first costly step starts an expression too.
 _NO_STARTS = """reshape expand __getitem__ detach transpose permute movedim split chunk unbind to
 contiguous"""  # These may give the tensor's own memory.
@@ -85,6 +85,8 @@ def _deferred(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any
         new = function(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
         return softmax.new_zeros(scope, first, new) if function is Tensor.new_zeros else new
     args, kwargs = mapped((args, kwargs), StandIn, lambda each: _unless_real(scope, each))
+    if function is functional.embedding:
+        return indexing.embedded(scope, args, kwargs)
     if function in indexing.GATHERS and not isinstance(args[0], StandIn):
         return indexing.gathered(scope, function, args, kwargs)
     if function in indexing.GATHERS and isinstance(args[-1], Tensor):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from nasc_kernels import backends
@@ -83,6 +84,29 @@ def gathered(scope: Scope, function: Function, args: Any, kwargs: dict[str, Any]
         return None
     index = scope.ends.index(vector, nodes)
     return None if index is None else deferred_gather(scope, source, axis % source.dim(), index)
+
+
+def embedded(scope: Scope, args: Any, kwargs: dict[str, Any]) -> StandIn | None:
+    """`F.embedding` by a vector with an index for each edge, if it is only a gather.
+
+    `max_norm` writes to the table, and the other options change its gradient. On a GPU torch sums
+    that of a 16-bit table in fp32, which it does not do for a gather's.
+    """
+    (vector, table), padding = args[:2], kwargs.get("padding_idx")
+    if len(args) > 2 or kwargs.get("max_norm") is not None:
+        return None
+    if kwargs.get("sparse") or kwargs.get("scale_grad_by_freq"):
+        return None
+    if not is_plain(table) or table.dim() != 2 or table.dtype not in (torch.float32, torch.float64):
+        return None
+    if vector.dim() != 1 or len(vector) not in scope.counts:
+        return None
+    if padding is not None:
+        if not -len(table) <= padding < len(table):
+            return None
+        is_padding = torch.arange(len(table), device=table.device) == padding % len(table)
+        table = torch.where(is_padding[:, None], table.detach(), table)
+    return gathered(scope, torch.index_select, (table, 0, vector), {})
 
 
 class Scatter(NamedTuple):

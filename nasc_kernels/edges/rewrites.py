@@ -19,7 +19,7 @@ from nasc_kernels.backends.interface import cast, wide_dtype
 from nasc_kernels.edges.expression import NARROW, Expr, Held, Index, applied, gather
 from nasc_kernels.edges.rowwise import is_view
 from nasc_kernels.edges.schedule import product, wide_product
-from nasc_kernels.routing.costs import pays_on_nodes
+from nasc_kernels.routing.costs import joint_table_pays, pays_on_nodes
 from nasc_kernels.runtime.nested import mapped
 
 Rewrite = Callable[[Expr], Expr | None]
@@ -155,6 +155,24 @@ def one_of_copies(expr: Expr) -> Expr | None:
                 return None
             picked[dim] = 0
     return applied("getitem", Tensor.__getitem__, x, tuple(picked))
+
+
+@rewrite("add")
+def sum_of_tables(expr: Expr) -> Expr | None:
+    """`a[i] + b[k]` is one row of the table of all such sums. It pays if that table is small."""
+    if expr.kwargs or expr.axis or [x.name for x in expr.operands] != ["gather", "gather"]:
+        return None
+    (a, first), (b, second) = (x.args for x in expr.operands)
+    count = first.count * second.count
+    if (
+        first is second
+        or not joint_table_pays(count, expr.edges)
+        or a.tensor.dim() != b.tensor.dim()
+    ):
+        return None
+    table = (a.tensor.unsqueeze(1) + b.tensor).flatten(0, 1)
+    index = Index(first.tensor.long() * second.count + second.tensor, count)
+    return gather(Held(table, is_private=True), 0, index)
 
 
 def _source(gathered: Expr) -> Tensor:

@@ -9,24 +9,32 @@ needs only the activation's slope, so `signed_messages` saves a bit an element i
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nasc_kernels import backends
-from nasc_kernels.backends.interface import ACTIVATIONS, Backend, Csr, Messages, cast, wide_dtype
-from nasc_kernels.graph.pattern import Edges, Pattern, check_pattern, count_edges
-from nasc_kernels.graph.prepare import looked_up, prepare_pattern
+from nasc_kernels.backends.interface import ACTIVATIONS, Backend, Messages, wide_dtype
+from nasc_kernels.graph.pattern import Edges, Pattern, count_edges
+from nasc_kernels.ops import message_passes as passes
 from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM
+from nasc_kernels.ops.general_messages import general_messages, is_general
+from nasc_kernels.ops.message_passes import EXTREMES, REDUCTIONS, Reduce, check_plain_pattern
 from nasc_kernels.ops.spmm import read_sized
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
 from nasc_kernels.runtime.registration import register
 
-Reduce = Literal["sum", "mean", "max", "min"]
-REDUCTIONS: tuple[Reduce, ...] = get_args(Reduce)
-_EXTREMES = {"sum": 0, "mean": 0, "max": 1, "min": -1}
+__all__ = [
+    "MAX_RANK",
+    "REDUCTIONS",
+    "Reduce",
+    "check_plain_pattern",
+    "edge_aggregate",
+    "reduce_messages",
+]
+
 MAX_RANK = MAX_PROJECTED_EDGE_DIM + 1  # The rows of `proj`: a linear map's, and its bias.
 
 
@@ -52,7 +60,8 @@ def edge_aggregate(
         edge_index: A `[2, edges]` tensor, a `Graph` or a CSR `adj_t`.
         edge_attr: `[edges, channels]`, or with `edge_proj` `[edges, k]`.
         edge_proj: `[k, channels]`, k at most 16. The edges' term is then `edge_attr @ edge_proj`.
-        act: "relu", "leaky_relu", "sigmoid", "tanh", "silu" or None.
+        act: "relu", "leaky_relu", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "elu",
+            "softplus", "square" or None. ELU and softplus have torch's default parameters.
         negative_slope: LeakyReLU's slope.
         gate_src, gate_dst: `[sources, channels]` or `[targets, channels]`; at most one of them.
         reduce, num_targets: As in `aggregate`.
@@ -78,11 +87,11 @@ def edge_aggregate(
     checks.check_optional("gate_src", gate_src, x_src, (sources, width), same)
     checks.check_optional("edge_proj", edge_proj, x_src, (None, width))
     if edge_proj is not None:
-        _check_rank("edge_proj", edge_proj, MAX_PROJECTED_EDGE_DIM)
+        passes.check_rank("edge_proj", edge_proj, MAX_PROJECTED_EDGE_DIM)
     edge_width = width if edge_proj is None else edge_proj.size(0)
     checks.check_optional("edge_attr", edge_attr, x_src, (count_edges(pattern), edge_width))
     gate, of_source = (gate_dst, False) if gate_src is None else (gate_src, True)
-    options = of_source, act or "identity", float(negative_slope)
+    options = of_source, act or "identity", float(negative_slope) if act == "leaky_relu" else 1.0
     inputs = Messages(x_src, x_dst, edge_attr, edge_proj, gate, None, *options)
     return reduce_messages(inputs, pattern, reduce)
 
@@ -97,6 +106,7 @@ def reduce_messages(
 ) -> Tensor:
     """The op on checked `[rows, width]` matrices. The columns of `weight` cut a row into heads.
 
+    A pair's two sums lie side by side in a row. The temperature is a vector as wide as a message.
     What backward reads is copied, so the caller may change any tensor afterwards.
 
     Args:
@@ -104,15 +114,15 @@ def reduce_messages(
             because torch's own operations would save it too.
         dtype: What the nodes' rows and a wide `edge` are cast to, which then serves as their copy.
     """
-    src, dst, edge, proj, gate, weight, gate_of_source, act, slope, *_ = inputs
-    inputs = Messages(src, dst, edge, proj, gate, weight, False, act, slope, _EXTREMES[reduce])
-    heads, width = 1 if weight is None else weight.size(1), src.size(1)
+    src, dst, edge, proj, gate, weight = inputs[:6]
+    inputs, is_own_op = inputs._replace(extreme=EXTREMES[reduce]), is_general(inputs)
+    heads, width = 2 if inputs.second else 1 if weight is None else weight.size(1), src.size(1)
     of_nodes = dtype or src.dtype
     is_saved = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in inputs[:6]
+        t is not None and t.requires_grad for t in inputs.operands()
     )
     needs = ("weight",) if weight is not None and weight.requires_grad else ()
-    with_signs = is_saved and not needs and _takes_signs(inputs)
+    with_signs = is_saved and not needs and not is_own_op and _takes_signs(inputs)
     copies_terms = is_saved and not with_signs and not inputs.unread(needs)
 
     def by_head(rows: Tensor, to: torch.dtype, copies: bool) -> Tensor:
@@ -130,10 +140,19 @@ def reduce_messages(
 
     if edge is None or proj is not None:
         edge = widened(edge)
+    elif inputs.edge_of_kind:
+        edge = like_src(edge)
     else:
         edge = by_head(edge, dtype or edge.dtype, copies_terms and not shares_edge)
     operands = own_src, like_src(dst), edge, widened(proj), like_src(gate), widened(weight)
-    args = _Args._make([*operands, pattern, gate_of_source, act, slope, reduce, backends.chosen()])
+    if is_own_op:
+        inputs = Messages._make([*operands, *inputs[6:]])
+        if (temperature := widened(inputs.temperature)) is not None:
+            inputs = inputs._replace(temperature=temperature.view(inputs.shape))
+        if inputs.third is not None:
+            inputs = inputs._replace(third=_operand(inputs.third, torch.int32, is_saved))
+        return general_messages(inputs, pattern, reduce).flatten(1)
+    args = _Args._make([*operands, pattern, *inputs[6:9], reduce, backends.chosen()])
     out = (_signed_op if with_signs else _op)(args)[0]
     assert out is not None
     return out.flatten(1)
@@ -160,104 +179,30 @@ class _Args(NamedTuple):
     backend: str
 
 
-def _check_rank(name: str, proj: Tensor, most: int) -> None:
-    if not 0 < proj.size(0) <= most:
-        raise ValueError(
-            f"{name} must have 1 to {most} rows, got {list(proj.shape)}; "
-            "multiply wider edge features by it first"
-        )
-
-
-def check_plain_pattern(pattern: Pattern, x_src: Tensor) -> None:
-    check_pattern(pattern, x_src)
-    checks.check_choice("loops", pattern.loops, ("keep",))
-
-
 def _check(a: _Args) -> None:
-    checks.check_features("src", a.src, ("nodes", "heads", "channels"))
-    check_plain_pattern(a.pattern, a.src)
-    checks.check_choice("act", a.act, ACTIVATIONS)
     checks.check_choice("reduce", a.reduce, REDUCTIONS)
-    (sources, heads, width), targets, edges = (
-        a.src.shape,
-        a.pattern.num_targets,
-        count_edges(a.pattern),
-    )
-    same, wide = (a.src.dtype,), (wide_dtype(a.src.dtype),)
-    checks.check_optional("dst", a.dst, a.src, (targets, heads, width), same)
-    gate_rows = sources if a.gate_of_source else targets
-    checks.check_optional("gate", a.gate, a.src, (gate_rows, heads, width), same)
-    checks.check_optional("weight", a.weight, a.src, (edges, heads), wide)
-    if a.proj is None:
-        checks.check_optional("edge", a.edge, a.src, (edges, heads, width))
-        return
-    checks.check_beside("src beside proj", a.src, a.src, (sources, 1, width))
-    checks.check_beside("proj", a.proj, a.src, (None, width), wide)
-    _check_rank("proj", a.proj, MAX_RANK)
-    checks.check_beside("edge", a.edge, a.src, (edges, a.proj.size(0)), wide)
+    passes.check_operands(_inputs(a), a.pattern, MAX_RANK)
 
 
 def _inputs(a: _Args, with_signs: bool = False) -> Messages:
-    return Messages(*a[:6], a.gate_of_source, a.act, a.slope, _EXTREMES[a.reduce], with_signs)
+    return Messages(*a[:6], a.gate_of_source, a.act, a.slope, EXTREMES[a.reduce], with_signs)
 
 
 def _outputs(a: _Args) -> list[Output | None]:
-    shape = (a.pattern.num_targets, *a.src.shape[1:])
-    kept = Output(shape, wide_dtype(a.src.dtype)) if a.reduce in ("max", "min") else None
-    return [Output(shape, a.src.dtype), kept, kept]
-
-
-def _by(backend: Backend, a: _Args, pattern: Pattern, by_source: bool) -> Csr:
-    return prepare_pattern(backend, pattern, by_source, a.edge is not None or a.weight is not None)
-
-
-def _counts(by_target: Csr) -> Tensor:
-    return by_target.lengths().clamp_(min=1).view(-1, 1, 1)
+    return passes.outputs_of(_inputs(a), a.pattern)
 
 
 def _forward(backend: Backend, a: _Args, with_signs: bool = False) -> Tensors:
-    csr, inputs = _by(backend, a, a.pattern, False), _inputs(a, with_signs)
-    if a.reduce != "mean":
-        return backend.messages(csr, inputs, a.src.dtype)
-    total, signs, _ = backend.messages(csr, inputs, wide_dtype(a.src.dtype))
-    return cast(total / _counts(csr), a.src.dtype), signs, None
+    return passes.forward_pass(backend, _inputs(a, with_signs), a.pattern, a.reduce)
 
 
 def _backward(
     backend: Backend, a: _Args, outputs: Tensors, grads: Tensors, needs: Collection[str]
 ) -> Grads:
-    (grad,), (best, ties), inputs = grads, outputs, _inputs(a)
-    assert grad is not None
-    if inputs.extreme and ties is not None:
-        return _passes(backend, a, inputs, grad / ties, best, needs)
-    return _passes(backend, a, inputs, grad, None, needs)
-
-
-def _passes(
-    backend: Backend,
-    a: _Args,
-    inputs: Messages,
-    grad: Tensor,
-    kept: Tensor | None,
-    needs: Collection[str],
-) -> Grads:
-    pattern = looked_up(a.pattern)
-    if a.reduce == "mean":
-        grad = cast(grad, wide_dtype(grad.dtype)) / _counts(_by(backend, a, pattern, False))
-    of_side = {True: {"src"}, False: {"dst"}}
-    of_side[a.gate_of_source].add("gate")
-    # What belongs to an edge comes from whichever pass runs anyway.
-    of_side[not of_side[True].isdisjoint(needs)] |= {"edge", "proj", "weight"}
-    result: Grads = {}
-    for by_source, names in of_side.items():
-        wanted = {
-            "own" if name in ("src", "dst") else name: name for name in names if name in needs
-        }
-        if wanted:
-            csr = _by(backend, a, pattern, by_source)
-            found = backend.messages_backward(csr, by_source, inputs, grad, kept, wanted)
-            result |= {name: getattr(found, field) for field, name in wanted.items()}
-    return result
+    assert grads[0] is not None
+    return passes.backward_passes(
+        backend, _inputs(a), a.pattern, a.reduce, grads[0], outputs, needs
+    )
 
 
 _op = register(
@@ -316,7 +261,8 @@ def _signed_backward(
         grad = a.src.new_zeros(a.pattern.num_targets, *a.src.shape[1:])
     if link is not None and torch.is_grad_enabled():
         grad = grad + link.sum()
-    return _passes(backend, a, _inputs(a, with_signs=True), grad, signs, needs)
+    inputs = _inputs(a, with_signs=True)
+    return passes.backward_passes(backend, inputs, a.pattern, a.reduce, grad, (signs, None), needs)
 
 
 _signed_op = register(

@@ -151,6 +151,11 @@ def pays_on_nodes(nodes: int, edges: int) -> bool:
     return 2 * edges >= 3 * nodes
 
 
+def joint_table_pays(rows: int, edges: int) -> bool:
+    """Whether to add up two tables in every combination, as for a bond's few categories."""
+    return rows <= min(edges // 16, 512)
+
+
 def blocks_pay(has_products: bool, needs_grad: bool, on_gpu: bool) -> bool:
     """Whether blocks cost no time. In training they make each product four times for three."""
     return has_products and not needs_grad and not on_gpu

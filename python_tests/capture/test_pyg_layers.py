@@ -28,11 +28,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:fuse can speed up nothing")
 WIDTH = 24
 _PRODUCT, _MATRICES = "no kernel takes a linear map", "no kernel takes a matrix for each edge"
 UNFUSED = {
-    **dict.fromkeys(["CGConv", "EdgeConv", "FeaStConv", "PointTransformerConv"], _PRODUCT),
+    **dict.fromkeys(["EdgeConv", "FeaStConv", "PointTransformerConv"], _PRODUCT),
     **dict.fromkeys(["DNAConv", "NNConv"], _MATRICES),
     "RGATConv": "no kernel takes a linear map on the edges",
     **dict.fromkeys(["HEATConv", "MeshCNNConv"], "this call of __getitem__ is not known"),
-    "FiLMConv": "no kernel takes mul in this place",
     **dict.fromkeys(["GENConv", "PNAConv"], "the aggregation compares messages"),
 }
 FUSED = [name for name in zoo.names() if name not in (*UNFUSED, "WLConv")]

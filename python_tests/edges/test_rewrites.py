@@ -61,6 +61,21 @@ def test_linear_of_cat():
     assert not applies(name, lambda i, j, e, lin: lin(torch.cat([i[:, None], j[:, None]], 1)).sin())
 
 
+def test_sum_of_tables():
+    def bonds(rows):
+        kinds = torch.randint(rows, (2, 200))
+
+        def messages(i, j, e, lin):
+            first, second = lin(torch.eye(2 * rows, C, dtype=e.dtype)).chunk(2)
+            return (j + (first[kinds[0]] + second[kinds[1]])).relu()
+
+        return messages
+
+    assert applies("sum_of_tables", bonds(3))
+    assert not applies("sum_of_tables", bonds(10))
+    assert not applies("sum_of_tables", lambda i, j, e, lin: (i + j).relu())
+
+
 def test_slice_of_cat():
     def towers(i, j):
         return torch.cat([i.view(-1, 2, C // 2), j.view(-1, 2, C // 2)], -1)

@@ -8,7 +8,7 @@ import torch
 from nasc_kernels.backends.interface import ACTIVATIONS
 from nasc_kernels.ops.messages import MAX_RANK, REDUCTIONS
 from python_tests.ops.test_messages_saved import fused, plain
-from python_tests.support import device_of, largest, on_backends, running
+from python_tests.support import device_of, largest, on_backends, on_kernels, running
 
 NODES, WIDTH, EDGES = 16, 45, 64
 SHAPES = {
@@ -109,7 +109,7 @@ def test_the_projection_is_summed_before_it_meets_a_large_row(backend):
 
 
 @on_backends
-@pytest.mark.parametrize("act", ["sigmoid", "tanh", "silu"])
+@pytest.mark.parametrize("act", ["sigmoid", "tanh", "silu", "elu", "softplus"])
 def test_an_activation_in_each_range(backend, act):
     """Each narrow range is judged alone, so that no error hides behind a larger value's."""
     centres = torch.tensor(
@@ -125,6 +125,28 @@ def test_an_activation_in_each_range(backend, act):
         if name != "out":  # Even in fp64, torch's 1 - y cancels to 0 where the slope is below this.
             allowed[exact.abs().amax(1) == 0] = 2.0**-52
         assert (mine <= allowed).all(), (name, z[mine > allowed, 0])
+
+
+@on_kernels
+@pytest.mark.parametrize("act", ["gelu", "gelu_tanh"])
+def test_gelu_keeps_its_digits_in_the_tail(backend, act):
+    """Torch's own cancels there, even in fp64. Each value may be off by the rounding of z³."""
+    z = torch.cat([torch.linspace(-9, 9, 1001), torch.tensor([1e-20, -1e-6, 1e20, -1e20])])[None]
+
+    def truth(given):
+        z = given["src"]
+        if act == "gelu":
+            return z * (-z / 2**0.5).erfc() / 2
+        return z * ((8 / math.pi) ** 0.5 * (z + 0.044715 * z**3)).sigmoid()
+
+    given, ones = {"src": z, "edge": torch.zeros_like(z)}, torch.ones_like(z)
+    out, slope = (each[1] for each in three_ways(backend, given, ones, act, "sum", ONE_EDGE)[:2])
+    exact = differentiated(truth, {"src": z}, ones, torch.float64)
+    tail = -z.clamp(-9, 0)
+    allowed = 2.0**-23 * (3 + tail**2 + tail**3 / 8)
+    assert ((out - exact["out"]).abs() <= allowed * exact["out"].abs()).all()
+    terms = exact["src"].abs() + exact["out"].abs()  # The slope passes through 0.
+    assert ((slope - exact["src"]).abs() <= allowed * terms).all()
 
 
 @on_backends

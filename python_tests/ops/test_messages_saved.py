@@ -45,12 +45,19 @@ def fused(given, act, reduce="sum", index=INDEX, **options):
     return reduce_messages(Messages(**given, act=act, slope=0.25), pattern, reduce, **options)
 
 
+def activated(z, act, slope, threshold=20.0):
+    if act in ("leaky_relu", "elu", "softplus"):
+        return getattr(functional, act)(z, *[slope, threshold][: 1 + (act == "softplus")])
+    if act.startswith("gelu"):
+        return functional.gelu(z, approximate=act[5:] or "none")
+    return z if act == "identity" else z * z if act == "square" else getattr(functional, act)(z)
+
+
 def plain(given, act, reduce="sum", index=INDEX):
     """As a layer of PyG's would write it."""
     z = given["src"][index[0]] + (given["dst"][index[1]] if "dst" in given else 0)
     z = z + (given["edge"] @ given["proj"] if "proj" in given else given["edge"])
-    if act != "identity":
-        z = functional.leaky_relu(z, 0.25) if act == "leaky_relu" else getattr(functional, act)(z)
+    z = activated(z, act, 0.25)
     z = z * given["gate"][index[1]] if "gate" in given else z
     if "weight" in given:
         z = z * given["weight"].repeat_interleave(z.size(1) // given["weight"].size(1), 1)

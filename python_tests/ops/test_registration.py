@@ -12,6 +12,7 @@ from nasc_kernels.ops.dot_attention import EdgeTerm, dot_attention
 from nasc_kernels.ops.epilogue import epilogue
 from nasc_kernels.ops.skip_mix import mix
 from nasc_kernels.ops.spmm import propagate
+from python_tests.ops.test_general_messages import general_case
 from python_tests.support import assert_accurate, leaves_of, running, small_graph
 
 
@@ -63,6 +64,8 @@ CALLS = {
     "messages linear": lambda: nk.ops.edge_aggregate(
         leaf(12, 5), leaf(12, 5), INDEX, edge_attr=leaf(EDGES, 5), act=None
     ),
+    "general_messages": lambda: general_case("pair with softmax"),
+    "general_messages tables": lambda: general_case("both tables"),
     "skip_mix": lambda: mix(leaf(12, 5), leaf(12, 5), leaf(12, 5), leaf(1, 10), relu=True),
     "skip_mix fixed": lambda: nk.ops.skip_mix(leaf(12, 5), leaf(12, 5), leaf(12, 5), 0.3),
     "dot_attention": lambda: dot_attention(

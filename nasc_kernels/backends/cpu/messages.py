@@ -8,26 +8,21 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.backends.cpu.extension import launch
-from nasc_kernels.backends.interface import ACTIVATIONS, Csr, MessageGrads, Messages, wide_dtype
+from nasc_kernels.backends.interface import ACTIVATIONS, Csr, MessageGrads, Messages
 from nasc_kernels.backends.memory import empty
 
 
 def messages(
     csr: Csr, inputs: Messages, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    src, best, ties, signs = inputs.src, None, None, None
-    out = empty((csr.num_rows, *src.shape[1:]), src, out_dtype)
-    if inputs.extreme:
-        best, ties = (empty(out.shape, src, wide_dtype(src.dtype)) for _ in range(2))
-    if inputs.with_signs:
-        signs = empty(inputs.shape_of_signs(csr.num_ids), src, torch.uint8)
-    launch("messages", csr, _fields(inputs, (), signs), out, best, ties)
-    return out, best if signs is None else signs, ties
+    out, kept, counts, signs = inputs.empty_results(csr, out_dtype, empty)
+    launch("messages", csr, _fields(inputs, (), signs), out, kept, counts)
+    return out, kept if signs is None else signs, counts
 
 
 def messages_backward(
     csr: Csr,
-    by_source: bool,
+    side: int,
     inputs: Messages,
     grad_out: Tensor,
     kept: Tensor | None,
@@ -38,10 +33,18 @@ def messages_backward(
         grads.proj.zero_()
     best, signs = (None, kept) if inputs.with_signs else (kept, None)
     fields = _fields(inputs, inputs.unread(needs), signs)
-    launch("messages_backward", csr, fields, by_source, grad_out, best, *grads)
+    launch("messages_backward", csr, fields, int(side), grad_out, best, *grads)
     return grads
 
 
 def _fields(inputs: Messages, unread: Collection[str], signs: Tensor | None) -> tuple[object, ...]:
-    options = inputs.gate_of_source, ACTIVATIONS.index(inputs.act), inputs.slope, inputs.extreme
-    return *inputs.operands(unread), *inputs.src.shape[1:], *options, signs
+    second = inputs.second
+    return (
+        *inputs.operands(unread),
+        *inputs.src.shape[1:],
+        *(inputs.third, inputs.gate_side, inputs.is_gate_inside, inputs.edge_of_kind),
+        *(second is not None, inputs.is_semi_grad),
+        (ACTIVATIONS.index(inputs.act), inputs.slope, inputs.threshold),
+        second and (ACTIVATIONS.index(second.name), *second[1:]),
+        *(inputs.shift, inputs.extreme, signs),
+    )

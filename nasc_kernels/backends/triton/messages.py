@@ -1,12 +1,11 @@
-"""`act(src[j] + dst[i] + edge) gate weight`, summed over each target's edges or at its extreme.
+"""`act(src[j] + dst[i] + edge) gate weight`, reduced over each target's edges.
 
 A program owns a tile of work items and a block of whole heads. For an extreme it keeps the value
-and how many edges have it. Backward recomputes the messages and compares, so these kernels are
-compiled without fused multiply-adds, which the compiler could place differently in each.
+and how many edges have it. For a softmax it keeps the message that leads, and the sums of the
+exponentials, of those times m, and of those times m - lead. Backward recomputes the messages and
+compares, so these kernels are compiled without fused multiply-adds, which the compiler could place
+differently in each.
 """
-
-from collections.abc import Collection
-from typing import Any
 
 import torch
 import triton
@@ -14,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nasc_kernels.backends.interface import Csr, Messages
+from nasc_kernels.backends.triton.activations import activate, exp_of_minus_abs
 from nasc_kernels.backends.triton.blocks import (
     gather,
     has_pieces,
@@ -25,72 +25,15 @@ from nasc_kernels.backends.triton.blocks import (
     tile_columns,
 )
 from nasc_kernels.backends.triton.launch import launch_rows, schedule_of
-from nasc_kernels.backends.triton.tiles import Tile, tile_for
-
-
-def message_tile(kernel: str, inputs: Messages) -> Tile:
-    _, heads, channels = inputs.src.shape
-    # A projection's rows take registers as fp32, so they would overfill a tile meant for 16 bits.
-    dtype = inputs.src.dtype if inputs.proj is None else inputs.proj.dtype
-    tile = tile_for(kernel, dtype, heads, channels, True, 8 if inputs.with_signs else 1)
-    edges = tile.edges if inputs.proj is None else 1  # A projection is unrolled too.
-    return tile._replace(edges=edges, has_options=True, is_exact=True)
-
-
-def message_arguments(
-    csr: Csr, inputs: Messages, unread: Collection[str], signs: Tensor | None
-) -> tuple[Any, ...]:
-    """The arguments from `col_ptr` to `EXTREME` that both kernels start with."""
-    rank = 0 if inputs.proj is None else inputs.proj.size(0)
-    options = float(inputs.slope), inputs.gate_of_source, rank, inputs.act, inputs.extreme
-    return csr.col, csr.ids, *inputs.operands(unread), signs, *options
-
-
-@triton.jit
-def end_rows(
-    ptr: tl.tensor,
-    own: tl.tensor,
-    others: tl.tuple,
-    live: tl.tuple,
-    columns: tl.tuple,
-    TILE: tl.constexpr,
-) -> tl.tuple:
-    """One block an edge of a tensor by node: `own` if that is given, else the other ends' rows."""
-    if own is None:
-        rows = gather(ptr + columns[2], columns[3], others, live, TILE.width)
-    else:
-        rows = (own,) * len(live)
-    return rows
-
-
-@triton.jit
-def edge_term(
-    z: tl.tensor,
-    edge: tl.tensor,
-    live: tl.tensor,
-    columns: tl.tuple,
-    edge_ptr: tl.tensor,
-    proj_ptr: tl.tensor,
-    RANK: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tensor:
-    _, _, column, in_row = columns
-    if proj_ptr is not None:  # Summed apart, or each product would be rounded at the size of z.
-        term = tl.full(z.shape, 0.0, tl.float32)
-        for k in tl.static_range(RANK):
-            feature = load(edge_ptr + edge * RANK + k, live)
-            term = tl.fma(feature, load(proj_ptr + k * TILE.width + column, in_row), term)
-        z += term
-    elif edge_ptr is not None:
-        z += load(edge_ptr + edge * TILE.width + column, live & in_row)
-    return z
-
-
-@triton.jit
-def head_signs(
-    signs_ptr: tl.tensor, edge: tl.tensor, head: tl.tensor, TILE: tl.constexpr
-) -> tl.tensor:
-    return signs_ptr + (edge * TILE.heads + head) * ((TILE.channels + 7) // 8)
+from nasc_kernels.backends.triton.message_terms import (
+    edge_term,
+    end_rows,
+    head_signs,
+    message_arguments,
+    message_tile,
+    new_empty,
+    within_registers,
+)
 
 
 @triton.jit
@@ -102,42 +45,20 @@ def _store_signs(ptrs: tl.tensor, passes: tl.tensor, live: tl.tensor, TILE: tl.c
 
 
 @triton.jit
-def _sigmoids(z: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """sigmoid(z), sigmoid(-z) and the lesser of them, each accurate where it is small.
-
-    A GPU's quick exponential loses a digit for each of its argument's, so it gets only a remainder.
-    """
-    x = tl.where(tl.abs(z) > 200.0, -200.0, -tl.abs(z))
-    n = tl.floor(x * 1.44269504 + 0.5)
-    small = tl.exp2(n) * tl.exp(x - n * 0.693359375 + n * 2.12194440e-4)
-    high = tl.div_rn(tl.full(z.shape, 1.0, tl.float32), 1.0 + small)
-    low = small * high
-    return tl.where(z < 0, low, high), tl.where(z < 0, high, low), low
-
-
-@triton.jit
-def activate(z: tl.tensor, slope: tl.tensor, ACT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The activation and its derivative."""
-    act, derivative = z, tl.full(z.shape, 1.0, tl.float32)
-    if ACT == "relu":
-        act, derivative = tl.where(z <= 0, 0.0, z), tl.where(z <= 0, 0.0, derivative)
-    elif ACT == "leaky_relu":
-        derivative = tl.where(z > 0, derivative, slope)
-        act = z * derivative
-    elif ACT == "sigmoid":
-        act, down, low = _sigmoids(z)
-        derivative = low * (1.0 - low)
-    elif ACT == "silu":
-        up, down, low = _sigmoids(z)
-        act, derivative = z * up, up * (1.0 + z * down)
-    elif ACT == "tanh":
-        up, down, low = _sigmoids(z + z)
-        s = z * z  # Near 0 the sigmoids would cancel. The fit is that of messages.cpp.
-        series = -0.0537245666 + s * (0.020588653 - s * 0.0056474593)
-        series = z + z * s * (-0.333332753 + s * (0.133312635 + s * series))
-        act = tl.where(s < 0.4, series, tl.where(z < 0, 2.0 * up - 1.0, 1.0 - 2.0 * down))
-        derivative = tl.where(s < 0.4, 1.0 - act * act, 4.0 * low * (1.0 - low))
-    return act, derivative
+def _joined(own: tl.tuple, later: tl.tuple, temperature: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """The state of a softmax over two runs of edges. Each is (total, sum, lead, drift)."""
+    total, count, lead, drift = own
+    gap = later[2] - tl.where(count == 0, later[2], lead)
+    score = gap * temperature
+    small, wins = exp_of_minus_abs(score), (score > 0) | (count == 0)
+    mine, theirs = tl.where(wins, small, 1.0), tl.where(wins, 1.0, small)
+    moved = tl.where(wins, -count, later[1]) * small * gap
+    return (
+        tl.where(live, total * mine + later[0] * theirs, total),
+        tl.where(live, count * mine + later[1] * theirs, count),
+        tl.where(live & wins, later[2], lead),
+        tl.where(live, drift * mine + later[3] * theirs + moved, drift),
+    )
 
 
 @triton.jit
@@ -145,106 +66,154 @@ def _messages_kernel(
     table_ptr: tl.tensor,
     col_ptr: tl.tensor,
     ids_ptr: tl.tensor,
+    third_ptr: tl.tensor,
     src_ptr: tl.tensor,
     dst_ptr: tl.tensor,
     edge_ptr: tl.tensor,
     proj_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    temperature_ptr: tl.tensor,
     signs_ptr: tl.tensor,
     slope: tl.tensor,
-    GATE_OF_SOURCE: tl.constexpr,
+    threshold: tl.tensor,
+    second_slope: tl.tensor,
+    second_threshold: tl.tensor,
+    shift: tl.tensor,
+    GATE_SIDE: tl.constexpr,
+    GATE_INSIDE: tl.constexpr,
+    EDGE_OF_KIND: tl.constexpr,
     RANK: tl.constexpr,
     ACT: tl.constexpr,
+    SECOND: tl.constexpr,
     EXTREME: tl.constexpr,
     pieces_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    best_ptr: tl.tensor,
-    ties_ptr: tl.tensor,
+    kept_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
     MERGE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     if is_padding(table_ptr, TILE):
         return
+    WIDTH: tl.constexpr = TILE.width
+    STRIDE: tl.constexpr = WIDTH if SECOND is None else 2 * WIDTH
+    PIECE: tl.constexpr = 2 * WIDTH if temperature_ptr is None else 4 * WIDTH
     start, length, row, slot, longest = load_items(table_ptr, tl.program_id(0), TILE)
     columns = tile_columns(TILE)
     head, in_heads, column, in_row = columns
-    offsets, is_read = row * TILE.width + column, (length > 0) & in_row
-    dst = load(dst_ptr + offsets, is_read) if dst_ptr is not None and not MERGE else None
+    offsets, is_read = row * WIDTH + column, (length > 0) & in_row
+    if dst_ptr is not None and not MERGE:
+        dst = load(dst_ptr + row * STRIDE + column, is_read)
+        if SECOND is not None:
+            second_dst = load(dst_ptr + row * STRIDE + WIDTH + column, is_read)
     own_gate = None
-    if gate_ptr is not None and not GATE_OF_SOURCE:
+    if gate_ptr is not None and GATE_SIDE == 0:
         own_gate = load(gate_ptr + offsets, is_read)
+    if temperature_ptr is not None:
+        temperature = load(temperature_ptr + column, in_row)
     total = tl.full(column.shape, 0.0 if EXTREME == 0 else float("-inf"), tl.float32)
-    ties = tl.full(column.shape, 0.0, tl.float32)
+    counts = tl.full(column.shape, 0.0, tl.float32)
+    lead, drift = counts, counts
     done = 0
     while done < longest:
         entries, live = next_edges(start, length, done, TILE)
         if MERGE:
-            src = gather(pieces_ptr + column, in_row, entries, live, 2 * TILE.width)
+            src = gather(pieces_ptr + column, in_row, entries, live, PIECE)
         else:
             sources, ids = look_up(col_ptr, entries, live), look_up(ids_ptr, entries, live)
-            src = gather(src_ptr + column, in_row, sources, live, TILE.width)
+            kinds = look_up(third_ptr, ids, live)
+            src = gather(src_ptr + column, in_row, sources, live, STRIDE)
+            if SECOND is not None:
+                second_src = gather(src_ptr + WIDTH + column, in_row, sources, live, STRIDE)
             if gate_ptr is not None:
-                gates = end_rows(gate_ptr, own_gate, sources, live, columns, TILE)
+                gate_rows = kinds if GATE_SIDE == 2 else sources
+                gates = end_rows(gate_ptr, own_gate, gate_rows, live, columns, WIDTH)
             if weight_ptr is not None:
                 weights = gather(weight_ptr + head, in_heads, ids, live, TILE.heads)
         for e in tl.static_range(len(live)):
             if done + e < longest:
                 value, count = src[e], 1.0
                 if not MERGE:
-                    if dst is not None:
+                    edge = kinds[e] if EDGE_OF_KIND else ids[e]
+                    if GATE_INSIDE:
+                        value *= gates[e]
+                    if dst_ptr is not None:
                         value += dst
                     value = edge_term(
-                        value, ids[e], live[e], columns, edge_ptr, proj_ptr, RANK, TILE
+                        value, edge, live[e], column, in_row, edge_ptr, proj_ptr, RANK, STRIDE
                     )
-                    value, derivative = activate(value, slope, ACT)
+                    value, derivative = activate(value, slope, threshold, ACT)
                     if signs_ptr is not None:
                         sign_ptrs = head_signs(signs_ptr, ids[e], head, TILE)
                         _store_signs(sign_ptrs, derivative == 1.0, live[e], TILE)
-                    if gate_ptr is not None:
+                    if SECOND is not None:
+                        z = second_src[e] if dst_ptr is None else second_src[e] + second_dst
+                        at = WIDTH + column
+                        z = edge_term(
+                            z, edge, live[e], at, in_row, edge_ptr, proj_ptr, RANK, STRIDE
+                        )
+                        value *= activate(z, second_slope, second_threshold, SECOND)[0]
+                    elif gate_ptr is not None and not GATE_INSIDE:
                         value *= gates[e]
                     if weight_ptr is not None:
                         value *= weights[e]
+                    if shift is not None:
+                        value += shift
                     if EXTREME < 0:
                         value = -value
-                elif EXTREME != 0:
-                    count = load(
-                        pieces_ptr + (2 * entries[e] + 1) * TILE.width + column, live[e] & in_row
+                elif counts_ptr is not None:
+                    ptrs, is_real = pieces_ptr + entries[e] * PIECE + column, live[e] & in_row
+                    count = load(ptrs + WIDTH, is_real)
+                if temperature_ptr is not None:
+                    if MERGE:
+                        its_lead = load(ptrs + 2 * WIDTH, is_real)
+                        later = value, count, its_lead, load(ptrs + 3 * WIDTH, is_real)
+                    else:
+                        zeros = tl.full(column.shape, 0.0, tl.float32)
+                        later = value, zeros + 1.0, value, zeros
+                    total, counts, lead, drift = _joined(
+                        (total, counts, lead, drift), later, temperature, live[e]
                     )
-                if EXTREME == 0:
+                elif EXTREME == 0:
                     total += tl.where(live[e], value, 0.0)
                 else:
                     wins = live[e] & ((value > total) | (value != value))  # NaN wins, and stays.
-                    ties = tl.where(
-                        wins, count, tl.where(live[e] & (value == total), ties + count, ties)
+                    counts = tl.where(
+                        wins, count, tl.where(live[e] & (value == total), counts + count, counts)
                     )
                     total = tl.where(wins, value, total)
         done += TILE.edges
     if not MERGE and has_pieces(table_ptr, tl.program_id(0), TILE):
-        slot_ptrs, in_slot = pieces_ptr + 2 * slot * TILE.width + column, (slot >= 0) & in_row
+        slot_ptrs, in_slot = pieces_ptr + slot * PIECE + column, (slot >= 0) & in_row
         tl.store(slot_ptrs, total, mask=in_slot)
-        if EXTREME != 0:
-            tl.store(slot_ptrs + TILE.width, ties, mask=in_slot)
+        if counts_ptr is not None:
+            tl.store(slot_ptrs + WIDTH, counts, mask=in_slot)
+        if temperature_ptr is not None:
+            tl.store(slot_ptrs + 2 * WIDTH, lead, mask=in_slot)
+            tl.store(slot_ptrs + 3 * WIDTH, drift, mask=in_slot)
     mask = (row >= 0) & (slot < 0) & in_row
-    if EXTREME != 0:
-        total = tl.where(ties > 0, total * EXTREME, 0.0)
-        tl.store(best_ptr + offsets, total, mask=mask)
-        ties = tl.where(total != total, 0.0, tl.where(total == 0, ties + 1.0, ties))
-        tl.store(ties_ptr + offsets, ties, mask=mask)
+    if temperature_ptr is not None:
+        divisor = tl.where(counts == 0, 1.0, counts)
+        total = tl.div_rn(total, divisor)
+        tl.store(kept_ptr + row * WIDTH + offsets, lead, mask=mask)
+        tl.store(kept_ptr + (row + 1) * WIDTH + offsets, tl.div_rn(drift, divisor), mask=mask)
+    elif EXTREME != 0:
+        total = tl.where(counts > 0, total * EXTREME, 0.0)
+        tl.store(kept_ptr + offsets, total, mask=mask)
+        counts = tl.where(total != total, 0.0, tl.where(total == 0, counts + 1.0, counts))
+    if counts_ptr is not None:
+        tl.store(counts_ptr + offsets, counts, mask=mask)
     tl.store(out_ptr + offsets, total, mask=mask)
 
 
 def messages(
     csr: Csr, inputs: Messages, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    schedule, best, ties, signs = schedule_of(csr), None, None, None
-    out = inputs.src.new_empty((csr.num_rows, *inputs.src.shape[1:]), dtype=out_dtype)
-    if inputs.extreme:
-        best, ties = (torch.empty_like(out, dtype=torch.float32) for _ in range(2))
-    if inputs.with_signs:
-        signs = out.new_empty(inputs.shape_of_signs(csr.num_ids), dtype=torch.uint8)
-    pieces = schedule.scratch(2, *out.shape[1:])
-    args = (*message_arguments(csr, inputs, (), signs), pieces, out, best, ties)
+    schedule, inputs = schedule_of(csr), within_registers(inputs)
+    out, kept, counts, signs = inputs.empty_results(csr, out_dtype, new_empty)
+    pieces = schedule.scratch(2 if inputs.temperature is None else 4, *out.shape[1:])
+    args = (*message_arguments(csr, inputs, (), signs), pieces, out, kept, counts)
     tile, merge_tile = message_tile("messages", inputs), message_tile("merge", inputs)
     launch_rows(_messages_kernel, schedule, tile, merge_tile, *args)
-    return out, best if signs is None else signs, ties
+    return out, kept if signs is None else signs, counts

@@ -21,7 +21,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from bench.gpu.kernels import cases
+from bench.gpu.kernels import cases, message_cases
 from bench.gpu.kernels.dot_attention import dot_attention
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
@@ -57,6 +57,7 @@ def message_forms(graph):
     yield cases.messages(graph, 1, 47, torch.bfloat16, 1, "tanh", "dst", 3)
     yield cases.messages_by_slope(graph, 1, 128)
     yield dot_attention(graph, 4, 32, edge=16, extras=True)
+    yield message_cases.pair_and_softmax(graph, 128)
 
 
 def edge_options(graph):
@@ -127,6 +128,7 @@ def widths(graph):
     yield cases.attention(graph, 4, 32, edge="full")
     yield cases.attention(graph, 4, 32, edge=16)
     yield cases.messages(graph, 1, 128, act="relu", edge=17)
+    yield from message_cases.layers(graph, 128)
 
 
 def dot_widths(graph):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bench.gpu.kernels import cases
+from bench.gpu.kernels import cases, message_cases
 from bench.gpu.kernels.parity import assert_matches_reference
 
 pytestmark = pytest.mark.usefixtures("few_programs")
@@ -54,3 +54,11 @@ def test_no_edges(rows, cols):
     assert_matches_reference(
         cases.messages(cases.patterns([], [], rows, cols), 1, 5, torch.float32, 1, "relu", "dst", 2)
     )
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(47, torch.float32), (8, torch.bfloat16)])
+def test_pairs_tables_and_the_softmax(channels, dtype):
+    graph = cases.hub_graph(loops=False)
+    assert_matches_reference(message_cases.pair_and_softmax(graph, channels, dtype))
+    for call in message_cases.layers(graph, channels) if dtype == torch.float32 else ():
+        assert_matches_reference(call)
