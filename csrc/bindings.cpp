@@ -10,6 +10,7 @@
 #include "dot_attention.h"
 #include "kernels.h"
 #include "messages.h"
+#include "outer.h"
 #include "widths.h"
 
 namespace py = pybind11;
@@ -129,6 +130,7 @@ void def(py::module_& module, const char* name, bool (*same)(const A*, const B*,
   NASC_KERNELS(NASC_BIND_KERNEL, narrow, wide)               \
   NASC_DOT_ATTENTION_KERNELS(NASC_BIND_KERNEL, narrow, wide) \
   NASC_MESSAGE_KERNELS(NASC_BIND_KERNEL, narrow, wide)       \
+  NASC_OUTER_KERNELS(NASC_BIND_KERNEL, narrow, wide)         \
   module.attr("INSTRUCTION_SET") = #wide;                    \
   module.attr("VECTOR_BYTES") = narrow::vector_bytes()
 

@@ -13,6 +13,7 @@ from triton.testing import do_bench
 
 from bench.gpu.kernels import cases, message_cases
 from bench.gpu.kernels.dot_attention import dot_attention
+from bench.gpu.kernels.outer import outer
 from bench.gpu.kernels.parity import assert_matches_reference
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.triton import tiles
@@ -40,6 +41,10 @@ def _heavy_messages(graph: Any, dtype: torch.dtype) -> cases.Call:
     return message_cases.pair_and_softmax(graph, _CHANNELS, dtype)
 
 
+def _outer(graph: Any, dtype: torch.dtype) -> cases.Call:
+    return outer(graph, 64, 32, dtype)
+
+
 def _on_edges(build: Callable[..., cases.Call]) -> Callable[..., cases.Call]:
     return lambda graph, dtype: build(graph, _CHANNELS, dtype)
 
@@ -61,6 +66,8 @@ _WORK = {
     "messages_backward": (_messages, ["messages_backward"]),
     "heavy_messages": (_heavy_messages, ["messages"]),
     "heavy_messages_backward": (_heavy_messages, ["messages_backward"]),
+    "outer_sum": (_outer, ["outer_sum"]),
+    "matrix_product": (_outer, ["product_left", "product_right"]),
     "merge": (_attention, ["attention", "attention_backward"]),
     "epilogue": (_on_rows(cases.epilogue), ["epilogue", "epilogue_backward"]),
     "gate": (_on_rows(cases.gate_backward), ["gate_backward"]),
@@ -73,6 +80,8 @@ def candidates(entry: str) -> list[Sizes]:
     vector = 128 // int(bits)
     if kernel in ("epilogue", "gate"):
         grid = list(product([1], [1, 2], [2, 4, 8]))
+    elif _WORK[kernel][0] is _outer:  # The lanes hold a matrix, which is always fp32.
+        vector, grid = 4, list(product([2, 4], [4, 8], [1, 2]))
     elif kernel == "merge":
         vector, grid = 4, list(product([4, 8, 16], [1], [1, 2]))  # Pieces are always fp32.
     else:
@@ -91,7 +100,8 @@ def _call(entry: str, graph: Any) -> cases.Call:
 def check(entry: str, sizes: Sizes) -> str | None:
     """Why a candidate's results are wrong, if they are. This also leaves it compiled on disk."""
     torch.manual_seed(0)
-    loops = not entry.startswith(("messages", "dot_attention"))  # These take no unused ids.
+    # These take no unused ids.
+    loops = not entry.startswith(("messages", "dot_attention", "outer_sum", "matrix_product"))
     with tiles.use_table(tiles.changed(hub_limit=20, only=entry, **sizes)):
         try:
             assert_matches_reference(_call(entry, cases.hub_graph(edges=90, loops=loops)))

@@ -158,7 +158,8 @@ def _is_worth(
         return not is_weighted or _has_wide_weights(module)
     if is_weighted or edges < costs.MIN_EDGES:
         return False
-    width = width or max(features.numel() // max(nodes, 1), costs.widest_product(module))
+    own = features.numel() // max(nodes, 1)
+    width = width or max(own, costs.widest_product(module, own))
     return costs.edge_program_pays(nodes, edges, width, features.is_cuda)
 
 

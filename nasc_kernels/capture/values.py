@@ -166,11 +166,13 @@ class Values(Owner):
             each: needed is None or self.program.rewritten(each.expr) in needed
             for each in step.lineage(stops_at_values=True)[:-1]
         }
-        reused, depths = [], dict[Step, int]()
+        reused, depths, skipped = [], dict[Step, int](), self.program.skipped(step.expr)
         for each in is_needed:
             before = max((depths.get(parent, 0) for parent in each.parents), default=0)
             holder, depths[each] = each.holder(), before + (each.expr.name == "linear")
             if holder is None or not (each.is_pending and is_needed[each]):
+                continue
+            if skipped and self.program.rewritten(each.expr) in skipped:
                 continue
             if depths[each] >= _MAX_DEPTH or self.program.is_dear(each.expr):
                 if self.program.recompute and depths[each] < _MAX_DEPTH:

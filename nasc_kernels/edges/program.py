@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.backends.interface import ACTIVATIONS
-from nasc_kernels.edges import attention, lowering, matching, scores, statistics
+from nasc_kernels.edges import attention, lowering, matching, matrices, scores, statistics
+from nasc_kernels.edges.contractions import sides_of
 from nasc_kernels.edges.expression import MIXING, NARROW, Expr, Held, Index, ordered, rows
 from nasc_kernels.edges.recomputed import Recomputed, Sink
 from nasc_kernels.edges.reductions import averaged, linear_after_sum, reduce_real
@@ -29,6 +30,7 @@ from nasc_kernels.runtime.records import Way, record_fused
 # Tried in this order, before the messages' kernel.
 _LOWERINGS: list[Lowering] = [
     attention.attention_sum,
+    matrices.summed_first,
 ]
 
 # Torch keeps nothing for the gradients of these.
@@ -75,6 +77,7 @@ class Account:
             return None
         width, reason = self.obstacle
         is_minor = width < max(self.gathered, 1) or width < min(self.widest, NARROW + 1)
+        is_minor = is_minor or 4 * width <= self.widest
         return None if self.widest and (is_minor or reason.kind is Why.KEPT) else reason
 
     def spared(self, way: Way, width: int) -> None:
@@ -139,6 +142,12 @@ class Program:
     def needed(self, expr: Expr, index: Index) -> Collection[Expr] | None:
         """The rewritten steps that are left, if an attention kernel takes the sum by the index."""
         return attention.needed(self.rewritten(expr), index, self._seen)
+
+    def skipped(self, expr: Expr) -> Collection[Expr]:
+        """The rewritten steps that a kernel does without."""
+        if not any(sides_of(step, self._seen) for step in ordered([expr], self._known)):
+            return ()  # A rewrite would be made in vain if one of its operands is then computed.
+        return matrices.skipped(ordered([self.rewritten(expr)], self._known), self._site(False))
 
     def is_dear(self, expr: Expr, is_root: bool = False) -> bool:
         """Whether it is better made once and kept than made again for each use."""
@@ -211,6 +220,8 @@ class Program:
             weights = attention.attention_weights(root, self._site(False))
             if weights is not None:
                 return weights
+        if (products := matrices.by_edge(self._seen(root), self._site(False))) is not None:
+            return products
         if root.name in MIXING and root not in self._known:
             for operand in root.operands:
                 self._computed(operand)
@@ -235,6 +246,8 @@ class Program:
             order = ordered([root], at_hand := ChainMap(self._known, self._spare))
             saves = saves or any(x.name not in _FREE and x not in at_hand for x in order)
             return saves and max(x.width for x in order) > 1
+        if matrices.are_cheap(ordered([root], self._known), self._site(False)):
+            return True
         has_products = any(
             _multiplications(x) for x in ordered([root], self._known) if x not in self._known
         )
@@ -309,6 +322,7 @@ class Program:
 
     def _is_made_first(self, expr: Expr) -> bool:
         is_special = expr.name in MIXING or scores.is_score(expr, self._seen)
+        is_special = is_special or bool(matrices.on_the_nodes(expr, self._site(False)))
         return is_special and expr not in self._known
 
     def _prepare(self, root: Expr, is_made_now: bool = False) -> None:

@@ -50,9 +50,9 @@ class Link:
     """A sparse matrix from the nodes in row 0 of `edges` to those in row 1."""
 
     def __init__(
-        self, backend: Backend, edges: Tensor, sizes: tuple[int, int], values: Tensor | None = None
+        self, backend: Backend, edges: Tensor, sizes: tuple[int, ...], values: Tensor | None = None
     ) -> None:
-        self._backend, self._survey = backend, backend.survey(edges, sizes)
+        self._backend, self._survey = backend, backend.survey(edges, (sizes[0], sizes[1]))
         self._sizes, self._values, self._forms = sizes, values, dict[bool, Form]()
 
     def form(self, transposed: bool = False) -> Form:

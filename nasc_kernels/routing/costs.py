@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Sequential
 from torch.nn.parameter import is_lazy
 from torch_geometric import EdgeIndex
+from torch_geometric.nn import MLP
 
 from nasc_kernels import backends
 from nasc_kernels.graph.lending import is_lent
@@ -114,13 +115,37 @@ def too_small_reason(
     if is_weighted:
         return None if weighted_sum_pays(nodes, edges, width, x.is_cuda) else Why.TOO_SMALL()
     if module is not None and width < MIN_PROGRAM_WIDTH and edges >= MIN_WATCHED_EDGES:
-        width = max(width, widest_product(module))
-    return None if edge_program_pays(nodes, edges, width, x.is_cuda) else Why.TOO_SMALL()
+        width = max(width, widest_product(module, width))
+    if edge_program_pays(nodes, edges, width, x.is_cuda):
+        return None
+    widest = 0 if module is None or edges < MIN_EDGES else widest_product(module, width)
+    is_large = _are_matrices(widest, width) and edge_program_pays(nodes, edges, widest, x.is_cuda)
+    return None if is_large else Why.TOO_SMALL()
 
 
-def widest_product(module: Module) -> int:
-    """The most values that one of the module's linear maps gives for a row."""
-    return max((len(p) for p in module.parameters() if not is_lazy(p) and p.dim() == 2), default=0)
+def widest_product(module: Module, width: int) -> int:
+    """The most values that one of the module's linear maps gives for a row.
+
+    Matrices for features of `width` do not count if an activation follows, as no kernel takes them.
+    """
+    rows = (len(p) for p in module.parameters() if not is_lazy(p) and p.dim() == 2)
+    widest = max(rows, default=0)
+    if width < MIN_PROGRAM_WIDTH or not _are_matrices(widest, width):
+        return widest
+    return width if any(_activates(each, widest) for each in module.modules()) else widest
+
+
+def _are_matrices(values: int, width: int) -> bool:
+    return 0 < MIN_PROGRAM_WIDTH * width <= values and not values % width
+
+
+def _activates(network: Module, values: int) -> bool:
+    """Whether something follows the network's last linear map, which gives so many values."""
+    if isinstance(network, MLP):
+        return not network.plain_last and network.out_channels == values
+    if not isinstance(network, Sequential) or len(network) < 2:
+        return False
+    return values in (getattr(network[-2], name, 0) for name in ("out_features", "out_channels"))
 
 
 # Recording and rewriting a layer's calls takes one to three milliseconds, which this many edges
@@ -154,6 +179,23 @@ def pays_on_nodes(nodes: int, edges: int) -> bool:
 def joint_table_pays(rows: int, edges: int) -> bool:
     """Whether to add up two tables in every combination, as for a bond's few categories."""
     return rows <= min(edges // 16, 512)
+
+
+def matrices_pay(
+    nodes: int, edges: int, hidden: int, kept: int, other: int, is_shared: bool
+) -> bool:
+    """Whether `hidden × kept` values a node take less time than `kept × other` an edge.
+
+    The unit is one multiplication in a large product. Matrices that are shared are made anyway.
+    """
+    as_written = edges * other * (28 + (0 if is_shared else hidden))
+    moved = hidden * (nodes * (other + 16) + 2 * edges) + 32 * edges
+    return moved <= as_written
+
+
+def matrix_blocks_pay(values: int, device: torch.device) -> bool:
+    """Whether the edges' matrices are so far beyond the cache that cheap ones gain by blocks."""
+    return device.type == "cpu" and values >= 1 << 24
 
 
 def blocks_pay(has_products: bool, needs_grad: bool, on_gpu: bool) -> bool:

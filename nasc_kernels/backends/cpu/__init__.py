@@ -7,6 +7,7 @@ from nasc_kernels.backends.cpu.epilogue import epilogue, epilogue_backward, gate
 from nasc_kernels.backends.cpu.extension import INSTRUCTION_SET, THREADED
 from nasc_kernels.backends.cpu.layer import layer, layer_backward, layer_pays
 from nasc_kernels.backends.cpu.messages import messages, messages_backward
+from nasc_kernels.backends.cpu.outer import outer_sum, product_left, product_right
 from nasc_kernels.backends.cpu.product import product, product_pays
 from nasc_kernels.backends.cpu.propagate import (
     edge_dot,
@@ -42,8 +43,11 @@ __all__ = [
     "layer_pays",
     "messages",
     "messages_backward",
+    "outer_sum",
     "product",
+    "product_left",
     "product_pays",
+    "product_right",
     "propagate",
     "propagate_mix",
     "same_contents",

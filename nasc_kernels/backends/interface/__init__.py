@@ -20,6 +20,7 @@ from nasc_kernels.backends.interface.messages import (
     MessageKernels,
     Messages,
 )
+from nasc_kernels.backends.interface.outer import OuterKernels
 from nasc_kernels.backends.interface.patterns import (
     MAX_EDGES,
     MAX_NODES,
@@ -74,6 +75,7 @@ class Backend(
     AttentionKernels,
     DotAttentionKernels,
     MessageKernels,
+    OuterKernels,
     PatternKernels,
     SamplingKernels,
     SumKernels,

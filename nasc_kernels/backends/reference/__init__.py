@@ -17,6 +17,7 @@ from nasc_kernels.backends.reference.csr import build, same_contents, survey
 from nasc_kernels.backends.reference.dot_attention import dot_attention, dot_attention_backward
 from nasc_kernels.backends.reference.epilogue import epilogue, epilogue_backward, gate_backward
 from nasc_kernels.backends.reference.messages import messages, messages_backward
+from nasc_kernels.backends.reference.outer import outer_sum, product_left, product_right
 from nasc_kernels.backends.reference.propagate import edge_dot, propagate, propagate_mix
 from nasc_kernels.backends.reference.sample import sample
 
@@ -43,8 +44,11 @@ __all__ = [
     "layer_pays",
     "messages",
     "messages_backward",
+    "outer_sum",
     "product",
+    "product_left",
     "product_pays",
+    "product_right",
     "propagate",
     "propagate_mix",
     "same_contents",

@@ -22,6 +22,7 @@ from nasc_kernels.backends.triton.epilogue import epilogue, epilogue_backward
 from nasc_kernels.backends.triton.gate import gate_backward
 from nasc_kernels.backends.triton.messages import messages
 from nasc_kernels.backends.triton.messages_backward import messages_backward
+from nasc_kernels.backends.triton.outer import outer_sum, product_left, product_right
 from nasc_kernels.backends.triton.propagate import propagate, propagate_mix
 from nasc_kernels.backends.triton.readiness import fault_of
 from nasc_kernels.backends.triton.sample import sample
@@ -55,8 +56,11 @@ __all__ = [
     "layer_pays",
     "messages",
     "messages_backward",
+    "outer_sum",
     "product",
+    "product_left",
     "product_pays",
+    "product_right",
     "propagate",
     "propagate_mix",
     "same_contents",

@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from bench.gpu.kernels import cases, message_cases
 from bench.gpu.kernels.dot_attention import dot_attention
+from bench.gpu.kernels.outer import outer
 from nasc_kernels.backends import reference
 from nasc_kernels.backends import triton as kernels
 from nasc_kernels.backends.interface import Neighbours, Schedule, Sorting, Weighting
@@ -58,6 +59,7 @@ def message_forms(graph):
     yield cases.messages_by_slope(graph, 1, 128)
     yield dot_attention(graph, 4, 32, edge=16, extras=True)
     yield message_cases.pair_and_softmax(graph, 128)
+    yield outer(graph, 128, 32)
 
 
 def edge_options(graph):
