@@ -17,6 +17,7 @@ from python_tests.support import (
     device_of,
     explore,
     graphs,
+    largest,
     on_backends,
     on_kernels,
     results,
@@ -128,18 +129,42 @@ def test_each_kind_of_term(backend, terms):
 
 @on_kernels
 def test_precision_under_offsets_and_scales(backend):
+    """Scores may be of any size, but stay near each other. The next test has those that do not."""
+
     def check(draw):
         stock, autocast = drawn(draw, backend), draw(AUTOCASTS)
         narrow = autocast or draw(st.sampled_from([torch.float32, torch.float32, *HALVES]))
-        tensors = []
+        given = {}
         for name, shape in stock.shapes.items():
             dtype = torch.float32 if autocast and name.endswith(("e", "w")) else narrow
-            is_weight = name.endswith("w")
-            weight = (torch.randn(shape) / shape[1] ** 0.5).to(dtype)
-            tensors.append(weight if is_weight else operand(draw, *shape, dtypes=[dtype]))
-        assert_as_precise(backend, stock.fused(), stock, *tensors, autocast=autocast)
+            if name.endswith("w"):
+                given[name] = (torch.randn(shape) / shape[1] ** 0.5).to(dtype)
+            elif name == "bias":
+                given[name] = (torch.randn(shape) + draw(st.sampled_from([0, 100]))).to(dtype)
+            else:
+                given[name] = operand(draw, *shape, dtypes=[dtype])
+        if "e" in given and largest(given["e"]) > 1e15:  # PyG's own gradient of q would overflow.
+            given["e"] /= 1e10
+        keys = [given[name].double() for name in ("k", "e", "term") if name in given]
+        spread = sum(largest(t - t[:1]) for t in keys) * largest(given["q"])
+        given["q"] = (given["q"].double() / max(spread / 10, 1)).to(narrow)
+        assert_as_precise(backend, stock.fused(), stock, *given.values(), autocast=autocast)
 
     explore(backend, check, 30 if backend == "cpu" else 12)
+
+
+@on_kernels
+def test_a_score_far_above_the_others_takes_all_the_weight_and_passes_no_gradient(backend):
+    """Even in fp64, PyG's gradients are mostly rounding here, so the expected values are exact."""
+    edges = 1100 if backend == "cpu" else 30
+    index = torch.stack([torch.arange(edges), torch.zeros(edges, dtype=torch.long)])
+    q, k, v = torch.full((1, 2, 8), 1e10), torch.randn(edges, 2, 8), 1e4 + torch.randn(edges, 2, 8)
+    fused = Attend((index, edges, 1), 2, 8, "none").fused()
+    with running(backend):
+        out, grad_q, grad_k, grad_v = results(fused, [q, k, v], device=device_of(backend))
+    best = k.sum(2).argmax(0), torch.arange(2)
+    assert torch.equal(out[0], v[best].double()) and not grad_q.any() and not grad_k.any()
+    assert grad_v[best].any() and grad_v.count_nonzero() == grad_v[best].count_nonzero()
 
 
 @on_backends
