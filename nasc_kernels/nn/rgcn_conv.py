@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import torch_geometric
 from torch import Tensor
+from torch.nn.utils import parametrize
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv.rgcn_conv import FastRGCNConv as FastStock
 from torch_geometric.nn.conv.rgcn_conv import RGCNConv as Stock
@@ -27,11 +28,11 @@ from nasc_kernels.nn.twin import (
 from nasc_kernels.ops.products import linear
 from nasc_kernels.ops.typed import typed_sum
 from nasc_kernels.routing.costs import edge_program_pays, is_open_to_choice
-from nasc_kernels.routing.decision import Route
-from nasc_kernels.routing.reasons import Reason, Why
+from nasc_kernels.routing.decision import Decision, Route
+from nasc_kernels.routing.reasons import Reason, Why, record
 from nasc_kernels.routing.twins import decide, typed_size_reason
 from nasc_kernels.runtime.checks import FLOATS
-from nasc_kernels.runtime.compat import in_autocast, in_capture, is_traced, part
+from nasc_kernels.runtime.compat import in_autocast, in_capture, is_plainly_eager, is_traced, part
 
 Features = Tensor | tuple[Tensor | None, Tensor] | None
 
@@ -121,36 +122,38 @@ def _routed(
     edge_index: Edges,
     edge_type: Tensor | None,
 ) -> Tensor:
+    if parametrize.is_parametrized(conv):  # Each read may change it, as under a spectral norm.
+        record(conv, Why.PARAMETRIZED())
+        return base.forward(conv, x, for_pyg(edge_index), edge_type)
     weight = part(conv, "weight")
     x_src, x_dst = x if isinstance(x, tuple) else (x, None)
     if x_src is None:
         x_src = torch.arange(conv.in_channels_l, device=weight.device)
     x_dst = x_dst if isinstance(x, tuple) else x_src
-    reason: Reason | None = Why.UNFIT_ARGUMENT("x")
-    sides: tuple[Tensor, ...] = ()
-    if isinstance(x_src, Tensor) and isinstance(x_dst, Tensor):
-        sides = x_src, x_dst
-        reason = (
-            _features_reason(conv, base, x_src, x_dst, weight)
-            or _edges_reason(edge_index, edge_type, x_src)
-            or reversed_bipartite(conv, sides, edge_index, None)
-            or typed_size_reason(x_src, x_dst, edge_index, weight, conv, base is Stock)
-        )
-    is_lookup = bool(sides) and x_src.dtype in INDEX_DTYPES and weight.numel() > 0
+    if not (isinstance(x_src, Tensor) and isinstance(x_dst, Tensor)):
+        return base.forward(conv, x, for_pyg(edge_index), edge_type)
+    small = typed_size_reason(x_src, x_dst, edge_index, weight, conv, base is Stock)
+    if small is not None and is_plainly_eager(x_src) and not wants_recompute(conv):
+        decision, small = Decision(Route.STOCK, small), None  # The other checks would show.
+        if (out := through_pyg(decision, base.forward, conv, x, edge_index, edge_type)) is not None:
+            return out
+    sides, is_lookup = (x_src, x_dst), x_src.dtype in INDEX_DTYPES
+    reason = (
+        _features_reason(conv, base, x_src, x_dst, weight)
+        or _edges_reason(edge_index, edge_type, x_src)
+        or reversed_bipartite(conv, sides, edge_index, None)
+        or small
+    )
     features = weight.flatten(0, -2) if is_lookup else sides
     decision = decide(conv, base, features, edge_index, reason, reports=False)
-    if decision.route is Route.EDGE_PROGRAM and base is Stock and not wants_recompute(conv):
-        decision = (
-            decision
-            if sides and _masks_pay(conv, x_src, edge_index)
-            else decision._replace(route=Route.STOCK)
-        )
+    is_program = decision.route is Route.EDGE_PROGRAM
+    if is_program and base is Stock and not _masks_pay(conv, x_src, edge_index):
+        decision = Decision(Route.STOCK, decision.reason)
     if decision.route is not Route.TWIN:
-        edges = sized_for_pyg(conv, decision.route, sides, edge_index)[0] if sides else edge_index
-        edges = edges if sides else for_pyg(edges)
+        edges, _ = sized_for_pyg(conv, decision.route, sides, edge_index)
         if (out := through_pyg(decision, base.forward, conv, x, edges, edge_type)) is not None:
             return out
-    assert x_dst is not None and edge_type is not None
+    assert edge_type is not None
     pattern, _ = read_edges(edge_index, x_src, x_dst, None, is_flipped(conv))
     matrices, root, bias = _matrices(conv, weight), part(conv, "root"), part(conv, "bias")
     dtype = matrices.dtype
@@ -175,7 +178,7 @@ def _routed(
 
 def _masks_pay(conv: Stock, x: Tensor, edge_index: Edges) -> bool:
     """Whether an average relation's edges repay an edge program."""
-    if not is_open_to_choice(edge_index) or x.dim() != 2:
+    if wants_recompute(conv) or not is_open_to_choice(edge_index) or x.dim() != 2:
         return True
     edges = edge_tensor(edge_index).size(1) // max(conv.num_relations, 1)
     return edge_program_pays(len(x), edges, x.size(1), x.is_cuda)

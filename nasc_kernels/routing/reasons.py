@@ -45,6 +45,7 @@ class Why(Enum):
     NODE_DIM = "node_dim is {}"
     HEARD = "a wrapper reads its aggregate"
     WRAPPED_GATE = "lin_gate is wrapped or has hooks"
+    PARAMETRIZED = "it is parametrized"
     TENSOR_ALPHA = "alpha is a tensor"
 
     # The arguments.

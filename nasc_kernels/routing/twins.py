@@ -116,6 +116,8 @@ def typed_size_reason(
     """The same for a layer with a matrix for each relation, which PyG may take `by_masks`."""
     if type(edge_index) is not Tensor or edge_index.dim() != 2 or is_traced(x_src):
         return None
+    if not (x_src.dim() and x_dst.dim()) or weight.dim() < 3:
+        return None
     values = conv.out_channels
     if x_src.dim() == 2:
         values = x_src.shape[1] if by_masks else values * weight.shape[-2]

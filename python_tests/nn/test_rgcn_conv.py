@@ -233,6 +233,23 @@ def test_pygs_path(name, change, reason):
     assert_accurate(found, layer_results(stock, (x, INDEX, TYPES)))
 
 
+@on_layers
+def test_a_spectral_norm_takes_as_many_steps_as_in_pyg(name):
+    fused, stock, x = built(name)
+    for conv in (fused, stock):
+        torch.manual_seed(0)
+        torch.nn.utils.parametrizations.spectral_norm(conv)
+        conv.parametrizations.weight.original.data.normal_()
+    assert torch.equal(fused(x, INDEX, TYPES), stock(x, INDEX, TYPES))
+
+
+@on_layers
+@pytest.mark.usefixtures("by_size")
+def test_a_small_call_names_a_bad_type_too(name):
+    with pytest.raises(IndexError, match="edge_type holds the type 4"):
+        built(name)[0](torch.randn(12, 6), INDEX, TYPES + 2)
+
+
 def test_a_subclass_keeps_its_message():
     def doubling(base):
         class Doubled(base):
