@@ -8,6 +8,7 @@
 
 #include "csr.h"
 #include "dot_attention.h"
+#include "filters.h"
 #include "kernels.h"
 #include "messages.h"
 #include "outer.h"
@@ -129,6 +130,7 @@ void def(py::module_& module, const char* name, bool (*same)(const A*, const B*,
 #define NASC_BIND(narrow, wide)                              \
   NASC_KERNELS(NASC_BIND_KERNEL, narrow, wide)               \
   NASC_DOT_ATTENTION_KERNELS(NASC_BIND_KERNEL, narrow, wide) \
+  NASC_FILTER_KERNELS(NASC_BIND_KERNEL, narrow, wide)        \
   NASC_MESSAGE_KERNELS(NASC_BIND_KERNEL, narrow, wide)       \
   NASC_OUTER_KERNELS(NASC_BIND_KERNEL, narrow, wide)         \
   module.attr("INSTRUCTION_SET") = #wide;                    \

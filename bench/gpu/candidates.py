@@ -11,7 +11,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
-from bench.gpu.kernels import cases, message_cases
+from bench.gpu.kernels import cases, filters, message_cases
 from bench.gpu.kernels.dot_attention import dot_attention
 from bench.gpu.kernels.outer import outer
 from bench.gpu.kernels.parity import assert_matches_reference
@@ -45,6 +45,10 @@ def _outer(graph: Any, dtype: torch.dtype) -> cases.Call:
     return outer(graph, 64, 32, dtype)
 
 
+def _filter(graph: Any, dtype: torch.dtype) -> cases.Call:
+    return filters.filter_pass(graph, _CHANNELS, 21, dtype, (3, 1, 3))
+
+
 def _on_edges(build: Callable[..., cases.Call]) -> Callable[..., cases.Call]:
     return lambda graph, dtype: build(graph, _CHANNELS, dtype)
 
@@ -68,6 +72,9 @@ _WORK = {
     "heavy_messages_backward": (_heavy_messages, ["messages_backward"]),
     "outer_sum": (_outer, ["outer_sum"]),
     "matrix_product": (_outer, ["product_left", "product_right"]),
+    "filter": (_filter, ["filter_pass"]),
+    "filter_total": (_filter, ["filter_pass"]),
+    "smooth": (lambda graph, dtype: filters.smooth(graph[0].num_ids, _CHANNELS), ["smooth"]),
     "merge": (_attention, ["attention", "attention_backward"]),
     "epilogue": (_on_rows(cases.epilogue), ["epilogue", "epilogue_backward"]),
     "gate": (_on_rows(cases.gate_backward), ["gate_backward"]),
@@ -78,7 +85,7 @@ def candidates(entry: str) -> list[Sizes]:
     """Sizes at which each thread loads whole 128-bit vectors, and few enough for its registers."""
     kernel, bits = entry.split("/")
     vector = 128 // int(bits)
-    if kernel in ("epilogue", "gate"):
+    if kernel in ("epilogue", "gate", "smooth"):
         grid = list(product([1], [1, 2], [2, 4, 8]))
     elif _WORK[kernel][0] is _outer:  # The lanes hold a matrix, which is always fp32.
         vector, grid = 4, list(product([2, 4], [4, 8], [1, 2]))
@@ -101,7 +108,9 @@ def check(entry: str, sizes: Sizes) -> str | None:
     """Why a candidate's results are wrong, if they are. This also leaves it compiled on disk."""
     torch.manual_seed(0)
     # These take no unused ids.
-    loops = not entry.startswith(("messages", "dot_attention", "outer_sum", "matrix_product"))
+    loops = not entry.startswith(
+        ("messages", "dot_attention", "outer_sum", "matrix_product", "filter")
+    )
     with tiles.use_table(tiles.changed(hub_limit=20, only=entry, **sizes)):
         try:
             assert_matches_reference(_call(entry, cases.hub_graph(edges=90, loops=loops)))

@@ -5,6 +5,7 @@ from nasc_kernels.backends.cpu.csr import build, same_contents, survey
 from nasc_kernels.backends.cpu.dot_attention import dot_attention, dot_attention_backward
 from nasc_kernels.backends.cpu.epilogue import epilogue, epilogue_backward, gate_backward
 from nasc_kernels.backends.cpu.extension import INSTRUCTION_SET, THREADED
+from nasc_kernels.backends.cpu.filters import filter_pass, smooth
 from nasc_kernels.backends.cpu.layer import layer, layer_backward, layer_pays
 from nasc_kernels.backends.cpu.messages import messages, messages_backward
 from nasc_kernels.backends.cpu.outer import outer_sum, product_left, product_right
@@ -37,6 +38,7 @@ __all__ = [
     "edge_dot",
     "epilogue",
     "epilogue_backward",
+    "filter_pass",
     "gate_backward",
     "layer",
     "layer_backward",
@@ -54,6 +56,7 @@ __all__ = [
     "sample",
     "scatter",
     "scatter_pays",
+    "smooth",
     "status",
     "survey",
 ]

@@ -14,6 +14,7 @@ from nasc_kernels.backends.interface.attention import Attention, AttentionGrads,
 from nasc_kernels.backends.interface.dot_attention import DotAttentionKernels
 from nasc_kernels.backends.interface.dropout import Dropout
 from nasc_kernels.backends.interface.dtypes import cast, wide_dtype
+from nasc_kernels.backends.interface.filters import FilterKernels
 from nasc_kernels.backends.interface.messages import (
     ACTIVATIONS,
     MessageGrads,
@@ -74,6 +75,7 @@ __all__ = [
 class Backend(
     AttentionKernels,
     DotAttentionKernels,
+    FilterKernels,
     MessageKernels,
     OuterKernels,
     PatternKernels,

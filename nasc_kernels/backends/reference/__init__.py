@@ -16,6 +16,7 @@ from nasc_kernels.backends.reference.attention import attention, attention_backw
 from nasc_kernels.backends.reference.csr import build, same_contents, survey
 from nasc_kernels.backends.reference.dot_attention import dot_attention, dot_attention_backward
 from nasc_kernels.backends.reference.epilogue import epilogue, epilogue_backward, gate_backward
+from nasc_kernels.backends.reference.filters import filter_pass, smooth
 from nasc_kernels.backends.reference.messages import messages, messages_backward
 from nasc_kernels.backends.reference.outer import outer_sum, product_left, product_right
 from nasc_kernels.backends.reference.propagate import edge_dot, propagate, propagate_mix
@@ -38,6 +39,7 @@ __all__ = [
     "edge_dot",
     "epilogue",
     "epilogue_backward",
+    "filter_pass",
     "gate_backward",
     "layer",
     "layer_backward",
@@ -55,6 +57,7 @@ __all__ = [
     "sample",
     "scatter",
     "scatter_pays",
+    "smooth",
     "status",
     "survey",
 ]

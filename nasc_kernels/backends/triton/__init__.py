@@ -19,6 +19,7 @@ from nasc_kernels.backends.triton.dot_attention import dot_attention
 from nasc_kernels.backends.triton.dot_attention_backward import dot_attention_backward
 from nasc_kernels.backends.triton.edge_dot import edge_dot
 from nasc_kernels.backends.triton.epilogue import epilogue, epilogue_backward
+from nasc_kernels.backends.triton.filters import filter_pass
 from nasc_kernels.backends.triton.gate import gate_backward
 from nasc_kernels.backends.triton.messages import messages
 from nasc_kernels.backends.triton.messages_backward import messages_backward
@@ -26,6 +27,7 @@ from nasc_kernels.backends.triton.outer import outer_sum, product_left, product_
 from nasc_kernels.backends.triton.propagate import propagate, propagate_mix
 from nasc_kernels.backends.triton.readiness import fault_of
 from nasc_kernels.backends.triton.sample import sample
+from nasc_kernels.backends.triton.smooth import smooth
 from nasc_kernels.backends.triton.survey import survey
 
 HAS_KERNELS = True
@@ -50,6 +52,7 @@ __all__ = [
     "edge_dot",
     "epilogue",
     "epilogue_backward",
+    "filter_pass",
     "gate_backward",
     "layer",
     "layer_backward",
@@ -67,6 +70,7 @@ __all__ = [
     "sample",
     "scatter",
     "scatter_pays",
+    "smooth",
     "status",
     "survey",
 ]

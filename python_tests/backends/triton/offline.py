@@ -21,7 +21,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from bench.gpu.kernels import cases, message_cases
+from bench.gpu.kernels import cases, filters, message_cases
 from bench.gpu.kernels.dot_attention import dot_attention
 from bench.gpu.kernels.outer import outer
 from nasc_kernels.backends import reference
@@ -60,6 +60,8 @@ def message_forms(graph):
     yield dot_attention(graph, 4, 32, edge=16, extras=True)
     yield message_cases.pair_and_softmax(graph, 128)
     yield outer(graph, 128, 32)
+    yield filters.filter_pass(graph, 64, 21, heads=(3, 1, 3))
+    yield filters.smooth(64, 128)
 
 
 def edge_options(graph):
@@ -131,6 +133,11 @@ def widths(graph):
     yield cases.attention(graph, 4, 32, edge=16)
     yield cases.messages(graph, 1, 128, act="relu", edge=17)
     yield from message_cases.layers(graph, 128)
+    yield filters.filter_pass(graph, 128, 65, each=True)
+    yield filters.filter_pass(graph, 128, 0, torch.bfloat16, each=True)
+    yield filters.smooth(64, 47, "silu")
+    for width, heads in ((47, 3), (128, 4), (128, 9), (716, 3)):
+        yield filters.filter_pass(graph, width, 21, heads=(heads,) * 3)
 
 
 def dot_widths(graph):
