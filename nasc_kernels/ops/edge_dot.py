@@ -5,7 +5,7 @@ It and the weighted sum by head are each other's gradients, so it needs no kerne
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from nasc_kernels import backends
 from nasc_kernels.backends.interface import Backend, Messages, cast, wide_dtype
 from nasc_kernels.graph.pattern import Edges, Pattern, count_edges, read_edges
 from nasc_kernels.graph.prepare import looked_up, prepare_pattern
+from nasc_kernels.ops.filtered import Form, derivatives
 from nasc_kernels.ops.messages import check_plain_pattern
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
@@ -81,6 +82,12 @@ def _backward(
     return result
 
 
+def _backward_by_ops(a: _Args, grad: Tensor, needs: Sequence[str]) -> Grads:
+    wanted = [name.removeprefix("x_") for name in needs]
+    found = derivatives(Form(a.x_dst, a.x_src, weight=grad), a.pattern, wanted, a.backend)
+    return {f"x_{name}": tensor for name, tensor in found.items()}
+
+
 _op = register(
     Op(
         "edge_dot",
@@ -91,6 +98,7 @@ _op = register(
         ],
         forward=_forward,
         backward=_backward,
+        backward_by_ops=_backward_by_ops,
         differentiable=1,
     )
 )

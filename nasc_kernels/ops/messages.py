@@ -8,7 +8,7 @@ needs only the activation's slope, so `signed_messages` saves a bit an element i
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from nasc_kernels.backends.interface import ACTIVATIONS, Backend, Messages, wide
 from nasc_kernels.graph.pattern import Edges, Pattern, count_edges
 from nasc_kernels.ops import message_passes as passes
 from nasc_kernels.ops.attention import MAX_PROJECTED_EDGE_DIM
+from nasc_kernels.ops.filtered import weighted_sum_backward
 from nasc_kernels.ops.general_messages import general_messages, is_general
 from nasc_kernels.ops.message_passes import EXTREMES, REDUCTIONS, Reduce, check_plain_pattern
 from nasc_kernels.ops.spmm import read_sized
@@ -205,6 +206,15 @@ def _backward(
     )
 
 
+def _backward_by_ops(a: _Args, grad: Tensor, needs: Sequence[str]) -> Grads | None:
+    """For a weighted sum."""
+    is_plain = a.dst is None and a.edge is None and a.gate is None and a.act == "identity"
+    if not is_plain or EXTREMES[a.reduce]:
+        return None
+    is_mean = a.reduce == "mean"
+    return Grads(weighted_sum_backward(a.src, a.weight, a.pattern, is_mean, grad, needs, a.backend))
+
+
 _op = register(
     Op(
         "messages",
@@ -213,6 +223,7 @@ _op = register(
         outputs=_outputs,
         forward=_forward,
         backward=_backward,
+        backward_by_ops=_backward_by_ops,
         differentiable=1,
         saved_outputs=[1, 2],
         unsaved=lambda a, needs: _inputs(a).unread(needs),

@@ -1,13 +1,14 @@
 """Sparse propagation, `scale A x + bias + addend_scale addend`.
 
 Backward is the same kernel on the transpose, except on the tiniest graphs. `x` is saved only for a
-gradient of the weights.
+gradient of the weights. Second derivatives stay on kernels too, unless they are by weights that get
+loops or the symmetric normalisation.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from nasc_kernels.graph.pattern import (
     read_edges,
     without_size,
 )
+from nasc_kernels.ops.filtered import are_readable, backend_for, weighted_sum_backward
 from nasc_kernels.runtime import checks
 from nasc_kernels.runtime.compat import is_traced
 from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
@@ -181,7 +183,7 @@ def _backward(
 ) -> Grads:
     (grad,) = grads
     assert grad is not None
-    result: Grads = {}
+    result = _tail_backward(a, grad, needs)
     form = grad_weight = None
     if "x" in needs and _scatters(backend, a, grad):
         result["x"] = backend.scatter(*prepare(backend, a.matrix, grad.dtype), grad, a.scale)
@@ -191,12 +193,56 @@ def _backward(
         result["x"] = backend.propagate(*form, grad, a.x.dtype, a.scale)
     if grad_weight is not None:
         result["edge_weight"] = grad_weight if a.scale == 1 else grad_weight.mul_(a.scale)
+    return result
+
+
+def _tail_backward(a: _Args, grad: Tensor, needs: Collection[str]) -> Grads:
+    result: Grads = {}
     if "bias" in needs:
         result["bias"] = grad.sum(0, dtype=wide_dtype(grad.dtype))
     if a.addend is not None and "addend" in needs:
         scaled = grad if a.addend_scale == 1 else grad * a.addend_scale
         result["addend"] = cast(scaled, a.addend.dtype)
     return result
+
+
+def _backward_by_ops(a: _Args, grad: Tensor, needs: Sequence[str]) -> Grads | None:
+    weight, pattern, sym, mean = a.matrix[:4]
+    result = _tail_backward(a, grad, needs)
+    grad = grad if a.scale == 1 else a.scale * cast(grad, wide_dtype(grad.dtype))
+    if weight is None or "edge_weight" not in needs:
+        if "x" in needs:
+            result["x"] = _Product.apply(grad, a.matrix, True, a.x.dtype, a.backend)
+        return result
+    if sym or pattern.loops != "keep":
+        return None
+    wanted = ["src"] * ("x" in needs) + ["weight"]
+    x, by_head = a.x.unsqueeze(1), cast(weight, wide_dtype(a.x.dtype)).unsqueeze(1)
+    found = weighted_sum_backward(x, by_head, pattern, mean, grad.unsqueeze(1), wanted, a.backend)
+    result["edge_weight"] = cast(found["weight"].squeeze(1), weight.dtype)
+    return result | {"x": found["src"].squeeze(1)} if "x" in needs else result
+
+
+class _Product(torch.autograd.Function):
+    """`A x` or `Aᵀ x` for a constant matrix. Each is the other's gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, matrix: Matrix, transposed: bool, dtype: torch.dtype, name: str
+    ) -> Tensor:
+        ctx.back = matrix, not transposed, x.dtype, name
+        backend = backend_for(x, name)
+        return backend.propagate(
+            *prepare(backend, matrix, dtype, transposed), x.contiguous(), dtype
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if are_readable([grad]):
+            return _Product.apply(grad, *ctx.back), None, None, None, None
+        (matrix, transposed, dtype, _), plain = ctx.back, backends.plain()
+        out = plain.propagate(*prepare(plain, matrix, dtype, transposed), grad, dtype)
+        return out, None, None, None, None
 
 
 _op = register(
@@ -207,6 +253,7 @@ _op = register(
         outputs=_outputs,
         forward=_forward,
         backward=_backward,
+        backward_by_ops=_backward_by_ops,
         differentiable=1,
         unsaved=lambda a, needs: ("bias", "addend", *["x"] * ("edge_weight" not in needs)),
     )

@@ -10,7 +10,7 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from types import CodeType, FrameType, SimpleNamespace
@@ -309,6 +309,12 @@ def is_awaited(node: Any) -> bool:
     return node is not None and (
         hasattr(node, "variable") or torch._C._will_engine_execute_node(node)
     )
+
+
+def awaited(ctx: Any, names: Sequence[str]) -> list[str]:
+    """Of the names of a Function's tensors, those whose gradient `is_awaited`."""
+    pairs = zip(names, ctx.next_functions, strict=True)
+    return [name for name, (node, _) in pairs if is_awaited(node)]
 
 
 def in_function_forward() -> bool:

@@ -18,6 +18,7 @@ from nasc_kernels.runtime.compat import (
     has_memory,
     in_autocast,
     in_transform,
+    is_traced,
     outside_modes,
 )
 from nasc_kernels.runtime.fields import Args, Fields
@@ -68,6 +69,9 @@ class Op(Generic[Args]):
         is_layer: Whether a call counts in `record_calls`.
         piecewise_linear: Whether backward depends on the unsaved arguments only through masks and
             differentiable outputs, so that it can be differentiated as it stands.
+        backward_by_ops: For a backward pass that is itself differentiated. It takes the arguments,
+            the first output's gradient and the names, and gives gradients that are made of
+            differentiable ops, or None to leave these arguments to the reference.
     """
 
     name: str
@@ -81,6 +85,7 @@ class Op(Generic[Args]):
     unsaved: Callable[[Args, Collection[str]], Collection[str]] = lambda args, needs: ()
     is_layer: bool = True
     piecewise_linear: bool = False
+    backward_by_ops: Callable[[Args, Tensor, Sequence[str]], Grads | None] | None = None
 
     def __post_init__(self) -> None:
         self.fields = Fields(self.args_type)
@@ -173,7 +178,7 @@ class Op(Generic[Args]):
         """The gradients that are needed, in the fields' order, from what `save` has kept.
 
         The reference back end stands in for `first_order` if that is None, and whenever backward
-        is itself differentiated or batched.
+        is batched, or is itself differentiated and not made of ops.
         """
         constants, slots, stand_ins, needs, dropped, device = ctx.layout
         grads = grads[: self.differentiable]
@@ -186,6 +191,8 @@ class Op(Generic[Args]):
             values[slot] = stand_in(shape, dtype, device)
         if first_order is not None and not torch.is_grad_enabled() and not in_transform():
             found = first_order(values, saved[len(slots) :], grads, needs, dropped)
+        elif first_order is not None and (by_ops := self._by_ops(values, grads[0], needs)):
+            found = by_ops
         elif self.piecewise_linear:
             found = self.run_backward(
                 values, saved[len(slots) :], grads, needs, dropped, backends.plain()
@@ -229,6 +236,11 @@ class Op(Generic[Args]):
     def _run_reference(self, values: Values) -> Tensors:
         """Forward in operations that torch can differentiate and transform."""
         return _without_autocast(values[0], self.forward, backends.plain(), self.densely(values))
+
+    def _by_ops(self, values: Values, grad: Tensor | None, needs: list[str]) -> Grads | None:
+        if self.backward_by_ops is None or grad is None or in_transform() or is_traced(grad):
+            return None
+        return self.backward_by_ops(self.fields.nest(values), grad, needs)
 
     def _through_reference(self, values: Values, grads: Tensors, needs: list[str]) -> Grads:
         """Gradients from autograd on the reference's forward, which follows any transform."""
