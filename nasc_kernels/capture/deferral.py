@@ -16,6 +16,7 @@ from nasc_kernels.capture.scope import Scope
 from nasc_kernels.capture.stand_in import StandIn
 from nasc_kernels.edges import rowwise, statistics
 from nasc_kernels.edges.expression import NARROW, Expr
+from nasc_kernels.edges.filters import has_filtered_parts
 from nasc_kernels.edges.rowwise import NAMES, Call, Function, named
 from nasc_kernels.ops.products import linear
 from nasc_kernels.runtime import compat
@@ -147,7 +148,8 @@ def _recorded(scope: Scope, call: Call, parents: list[StandIn]) -> Expr | tuple[
         return _batch_norm(scope, call, parents) if is_fit and len(parents) <= 1 else None
     result = rowwise.record(call, scope.watch.lift)
     # Torch's backward joins the pieces' gradients in one step, where slices would take one each.
-    return None if isinstance(result, tuple) and x.end is None and not recompute else result
+    is_split = isinstance(result, tuple) and x.end is None and not recompute
+    return None if is_split and not has_filtered_parts(x) else result
 
 
 def _batch_norm(scope: Scope, call: Call, parents: list[StandIn]) -> Expr | None:

@@ -52,6 +52,7 @@ def run_forward(
         is_weighted: Whether its messages are weighted rows, which `propagate` fuses by itself.
         width: That of its messages, for a layer whose `propagate` is PyG's own.
     """
+    is_weighted = is_weighted and not (len(args) + len(kwargs) > 2 and _has_basis(args, kwargs))
     if is_weighted and args and _is_small_sum(module, args[0]):
         return forward(module, *args, **kwargs)
     speaks = width is not None or not isinstance(module, MessagePassing)  # Else `propagate` does.
@@ -120,6 +121,23 @@ def _is_small_sum(module: Module, x: Any) -> bool:
         and backends.chosen() == backends.AUTO
         and not wants_recompute(module)
         and open_scope() is None
+    )
+
+
+def _has_basis(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a weighted sum is given features of many edges, of which it may make a filter."""
+    x, *others = *args, *kwargs.values()
+    return (
+        not torch.compiler.is_compiling()
+        and isinstance(x, Tensor)
+        and any(
+            type(each) is Tensor
+            and each.dim() > 1
+            and each.shape[0] >= costs.MIN_WATCHED_EDGES
+            and each.shape[:1] != x.shape[:1]
+            and each.shape[-1] > _COORDINATES
+            for each in others
+        )
     )
 
 

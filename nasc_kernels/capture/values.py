@@ -110,6 +110,10 @@ class Values(Owner):
             if self._is_comparing and expr.end is None:
                 return as_written(self.real(held.pop(), Why.COMPARED()))
             held.clear()
+            if step.is_pending or step.holder() is None:
+                out = program.reduce_filtered(expr, index, how, step.holder() is None)
+                if out is not None:
+                    return self.insured(out, step, as_written)
             needed = program.needed(expr, index) if how in ("sum", "mean") else None
             root, reused, out = step.holder(), self._reused(step, needed), None
             if step.is_pending or root is None:

@@ -23,6 +23,7 @@ from nasc_kernels.ops.general_messages import is_general
 from nasc_kernels.ops.messages import Reduce, reduce_messages
 from nasc_kernels.runtime.checks import FLOATS
 from nasc_kernels.runtime.compat import in_capture
+from nasc_kernels.runtime.registration import takes_registered_op
 
 Compute = Callable[[Expr], Expr]  # Gives that leaf, and computes the tensor if it must.
 
@@ -84,6 +85,7 @@ def reduced(match: Match, inputs: Messages, pattern: Pattern, how: Reduce) -> Te
         # Torch's own product would save its factor too.
         is_safe = bool(is_filter and gate is not None and gate.requires_grad) or owns_term(match)
         is_plain_sum = how in ("sum", "mean") and weight is None and is_usual
+        is_plain_sum = is_plain_sum and not takes_registered_op(src)
         if is_filter and is_safe and inputs.gate_of_source and is_plain_sum:
             assert gate is not None and edge is not None
             out = filtered_sum(gate, edge, pattern)

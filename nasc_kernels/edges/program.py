@@ -16,6 +16,7 @@ from nasc_kernels.backends.interface import ACTIVATIONS
 from nasc_kernels.edges import attention, lowering, matching, matrices, scores, statistics
 from nasc_kernels.edges.contractions import sides_of
 from nasc_kernels.edges.expression import MIXING, NARROW, Expr, Held, Index, ordered, rows
+from nasc_kernels.edges.filters import Filters
 from nasc_kernels.edges.recomputed import Recomputed, Sink
 from nasc_kernels.edges.reductions import averaged, linear_after_sum, reduce_real
 from nasc_kernels.edges.rewrites import simplified
@@ -105,6 +106,7 @@ class Program:
         # The steps that a kernel has rounded in its own way, by its target; and torch's.
         self._on_kernels: WeakKeyDictionary[Expr, Index] = WeakKeyDictionary()
         self._by_torch: WeakSet[Expr] = WeakSet()
+        self._filters = Filters()
         self.blocks = Recomputed(self._known, borrows=recompute)
 
     def rewritten(self, root: Expr) -> Expr:
@@ -132,6 +134,7 @@ class Program:
         """Some tensors are about to change. Whatever was made of them may be a view."""
         self._rewritten.clear()
         self._spare.clear()
+        self._filters.digits.clear()
         for expr in [expr for expr, leaf in self._known.items() if is_stale(leaf.args[0])]:
             del self._known[expr]
 
@@ -174,6 +177,12 @@ class Program:
         while is_view(owner):
             owner = self._seen(owner.operands[0])
         return out.clone() if owner.name == "rows" else out
+
+    def reduce_filtered(
+        self, expr: Expr, index: Index, how: Reduce, is_last_use: bool
+    ) -> Tensor | None:
+        """For a sum of filtered rows, which needs no filter that the user may still hold."""
+        return self._filtered(self.rewritten(expr), index, how, self._site(is_last_use))
 
     def reduce_on_kernel(
         self, expr: Expr, index: Index, how: Reduce, is_last_use: bool
@@ -287,9 +296,14 @@ class Program:
         spared = partial(self._spared, Way.KERNEL)
         return Site(self._seen, self._computed, self._patterns, spared, self.recompute, is_last_use)
 
+    def _filtered(self, root: Expr, index: Index, how: Reduce, site: Site) -> Tensor | None:
+        if root in self._by_torch:
+            return None
+        return self._filters.lowered(root, index, how, site, partial(self._spared, Way.BLOCKS))
+
     def _on_kernel(self, root: Expr, index: Index, how: Reduce, is_last_use: bool) -> Tensor | None:
         site = self._site(is_last_use)
-        for lowered in _LOWERINGS:
+        for lowered in (*_LOWERINGS, self._filtered):
             if (out := lowered(root, index, how, site)) is not None:
                 return out
         match = matching.matched(root, index, self._seen, may_fold=how in ("sum", "mean"))
@@ -336,7 +350,12 @@ class Program:
     def _round_as_kernels(self, root: Expr) -> None:
         """A variance, or a value less its maximum, needs each route to round the value alike."""
         found = {}
-        for expr in ordered([root], self._known) if self._on_kernels else ():
+        for expr in (
+            ordered([root], self._known) if self._on_kernels or self._filters.digits else ()
+        ):
+            if expr not in self._known and expr in self._filters.digits:
+                with torch.no_grad():
+                    found[expr] = self._filters.digits[expr]()
             if expr in self._known or (index := self._on_kernels.get(expr)) is None:
                 continue
             match = matching.matched(expr, index, self._seen, may_fold=True)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,8 +20,9 @@ from nasc_kernels.backends.interface import cast, wide_dtype
 from nasc_kernels.edges.expression import NARROW, Expr, Held, Index, applied, gather
 from nasc_kernels.edges.rowwise import is_view
 from nasc_kernels.edges.schedule import product, wide_product
+from nasc_kernels.edges.terms import only_adds_dims
 from nasc_kernels.routing.costs import joint_table_pays, pays_on_nodes
-from nasc_kernels.runtime.nested import mapped
+from nasc_kernels.runtime.nested import mapped, tensors_in
 
 Rewrite = Callable[[Expr], Expr | None]
 Note = Callable[[str], None]
@@ -127,7 +129,7 @@ def columns_of_product(expr: Expr) -> Expr | None:
         return applied(
             "linear", x.call, features, weight[columns], None if bias is None else bias[columns]
         )
-    if x.name != "mul" or len(x.operands) != 2 or x.axis == len(x.shape) - 1:
+    if x.axis == len(x.shape) - 1:
         return None
 
     def of(factor: Expr) -> Expr:
@@ -139,7 +141,13 @@ def columns_of_product(expr: Expr) -> Expr | None:
             else simplified(applied("getitem", Tensor.__getitem__, factor, entries))
         )
 
-    return applied("mul", torch.mul, *map(of, x.operands))
+    if is_view(x) and only_adds_dims(x) and x.args[0].shape[-1] == x.shape[-1] > 1:
+        args = of(x.args[0]), (-1, *expr.shape[1:])
+        return simplified(replace(expr, name="reshape", call=Tensor.reshape, args=args))
+    if x.name not in ("mul", "div") or x.kwargs or tensors_in(x.args):
+        return None
+    assert x.call is not None
+    return applied(x.name, x.call, *mapped(x.args, Expr, of))
 
 
 @rewrite("getitem")

@@ -203,6 +203,16 @@ def blocks_pay(has_products: bool, needs_grad: bool, on_gpu: bool) -> bool:
     return has_products and not needs_grad and not on_gpu
 
 
+# A kernel makes a filter twice as often as torch does, which keeps it. Up to this many basis
+# functions, that costs less than writing and reading the filter.
+MAX_FILTER_BASIS = 64
+
+
+def edges_in_a_filter_block(nodes: int, width: int, device: torch.device) -> int:
+    """A power of two. Each block adds up whole tensors of nodes, so it has more edges than that."""
+    return max(edges_in_a_block(width, device), 1 << (2 * nodes).bit_length())
+
+
 def edges_in_a_block(width: int, device: torch.device) -> int:
     """A power of two."""
     elements = CPU_BLOCK_ELEMENTS if device.type == "cpu" else GPU_BLOCK_ELEMENTS

@@ -6,6 +6,7 @@ To test a new one, write the messages as a user would, and pass them to `applies
 import torch
 from torch.nn import functional as F
 from torch_geometric.nn import MessagePassing
+from torch_geometric.utils import softmax
 
 import nasc_kernels as nk
 from nasc_kernels.edges import rewrites
@@ -25,7 +26,7 @@ class Messages(MessagePassing):
         return self.written(x_i, x_j, e, lin)
 
 
-def applies(name, messages, how="sum", edges=200):
+def applies(name, messages, how="sum", edges=200, layer=Messages):
     """Whether `messages(x_i, x_j, e, lin)` gets this rewrite. Either way it must equal torch's."""
     edge_index = torch.randint(NODES - 1, (2, edges))  # The last node has no edges.
     tensors = [torch.randn(shape) for shape in ((NODES, C), (edges, C), (C, 3 * C), (C,))]
@@ -35,8 +36,8 @@ def applies(name, messages, how="sum", edges=200):
         return results(lambda *t: module(edge_index, *t), tensors, torch.float64)
 
     with nk.use_backend("cpu"), nk.record_calls() as record:
-        found = run(nk.fuse(Messages(how, node_dim=0)))
-    assert_accurate(found, run(Messages(how, node_dim=0)), bound=1e-12)
+        found = run(nk.fuse(layer(how, node_dim=0)))
+    assert_accurate(found, run(layer(how, node_dim=0)), bound=1e-12)
     (program,) = record.programs
     return name in program.rewrites
 
@@ -88,7 +89,10 @@ def test_columns_of_product():
     name = "columns_of_product"
     assert applies(name, lambda i, j, e, lin: lin(j - i)[:, 3:9].sin())
     assert applies(name, lambda i, j, e, lin: (lin(e) * j[:, :1])[:, ::2].sin())
+    assert applies(name, lambda i, j, e, lin: (lin(e)[:, None] / 3)[..., 2:].sin())
+    assert applies(name, lambda i, j, e, lin: (2 * j / (e * e + 1))[:, :7].sin())
     assert not applies(name, lambda i, j, e, lin: (j * e).sin()[:, 3:9])
+    assert not applies(name, lambda i, j, e, lin: (j * e * torch.arange(C))[:, 3:9])
     assert not applies(name, lambda i, j, e, lin: (j * e).view(-1, 2, C // 2)[:, 1].sin())
 
 
@@ -98,6 +102,18 @@ def test_one_of_copies():
 
     assert applies("one_of_copies", lambda i, j, e, lin: copies(j * e)[:, 2] * i)
     assert not applies("one_of_copies", lambda i, j, e, lin: copies(j * e)[:, 1:].sin())
+
+
+def test_softmax_by_node():
+    class Attends(Messages):
+        def message(self, x_i, x_j, e, index, size_i):
+            return self.written(x_i, x_j, e, lambda scores: softmax(scores, index, None, size_i))
+
+    def attended(i, j, e, by_node):
+        return j * by_node((i * j).sum(1, keepdim=True))
+
+    assert applies("softmax_by_node", attended, layer=Attends)
+    assert not applies("softmax_by_node", lambda i, j, e, lin: j * (i * j).softmax(1))
 
 
 def test_linear_after_sum():
