@@ -128,7 +128,7 @@ def _placed(
     """The term as the op takes it: as it is, or made for each edge."""
     if term is None or term.weight is None:
         return term or (None, None)
-    features, weight = term
+    features, weight = term.features, term.weight
     if pays_on_nodes(pattern.num_targets, features.size(0), nodes.size(2), features.size(1)):
         return term
     dtype = _dtype_of(term)

@@ -85,7 +85,9 @@ def _dots(
     rows: Tensor, own: Tensor, own_narrow: Tensor | None, gathered: Tensor, narrow: Tensor | None
 ) -> Tensor:
     dots = (own.to(gathered.dtype)[rows] * gathered).sum(2)
-    return dots if own_narrow is None else dots + (own_narrow[rows] * narrow).sum(2)
+    if own_narrow is None or narrow is None:
+        return dots
+    return dots + (own_narrow[rows] * narrow).sum(2)
 
 
 def _sums(

@@ -224,13 +224,15 @@ def _dot_operand_kernel(
         sums: tl.tuple = ()
         for _e in tl.static_range(len(live)):
             sums += (tl.full(column.shape, 0.0, tl.float32),)
-        for h in range(summed):  # With a constant, every head's row would be kept in registers.
+        h = 0
+        while h < summed:  # With a constant, every head's row would be kept in registers.
             at = own_columns + h * TILE.width
             factors = gather(factors_ptr + h + head, in_heads, ids, live, HEADS)
             sums = add_side(sums, load(own_ptr + at, is_own), factors)
             if other_own_ptr is not None:
                 factors = gather(other_factors_ptr + h + head, in_heads, ids, live, HEADS)
                 sums = add_side(sums, load(other_own_ptr + at, is_own), factors)
+            h += 1
         for e in tl.static_range(len(live)):
             tl.store(out_ptr + ids[e] * TILE.width + column, sums[e], live[e] & in_row)
         done += TILE.edges
