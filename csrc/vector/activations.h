@@ -9,21 +9,32 @@ namespace nasc::NASC_ISA {
 
 constexpr int kTogether = 4;
 
+// Cache lines that will soon be read. Asked for all at once they would stall the core, so the
+// loops here ask for one with each vector.
+struct Wanted {
+  NASC_INLINE void fetch_one() {
+    if (next < end) __builtin_prefetch(*next++);
+  }
+
+  const char *const *next, *const *end;
+};
+
 // exp(x) in place, for x <= 0 or NaN.
 template <class T>
-NASC_RARE void exponentiate(T* x, Index count) {
+NASC_RARE Wanted exponentiate(T* x, Index count, Wanted wanted = {}) {
   constexpr int W = kLanes<T>;
   Index c = 0;
   if constexpr (sizeof(T) == sizeof(float)) {
     for (Vec<T> run[kTogether]; c + kTogether * W <= count; c += kTogether * W) {
       NASC_UNROLL
-      for (int i = 0; i < kTogether; ++i) run[i] = load(x + c + i * W);
+      for (int i = 0; i < kTogether; ++i) run[i] = load(x + c + i * W), wanted.fetch_one();
       exps_of_negative<kTogether>(run);
       NASC_UNROLL
       for (int i = 0; i < kTogether; ++i) store(x + c + i * W, run[i]);
     }
   }
   for (; c < count; c += W) store(x + c, exp_of_negative(load(x + c)));
+  return wanted;
 }
 
 // The highest power's term comes first.
@@ -113,22 +124,24 @@ NASC_INLINE Vec<double> log1p_of(Vec<double> u) {
 
 // Replaces `values` with their activations. The identity leaves `slopes` as they are.
 template <class T>
-NASC_RARE void activate(const Activation& act, T* values, T* slopes, Index count) {
+NASC_RARE Wanted activate(const Activation& act, T* values, T* slopes, Index count, Wanted wanted) {
   using V = Vec<T>;
   constexpr int W = kLanes<T>;
   const V one = splat<T>(1), factor = splat<T>(act.slope), threshold = splat<T>(act.threshold);
   // `step(z, slope)` gives the activation.
-  const auto each = [=](auto step) NASC_LAMBDA {
+  const auto each = [&](auto step) NASC_LAMBDA {
     for (Index c = 0; c < count; c += W) {
       V slope = load(slopes + c);
       store(values + c, step(load(values + c), slope)), store(slopes + c, slope);
+      wanted.fetch_one();
     }
+    return wanted;
   };
   // The same, with exp(exponent(z)) in `slope` at first.
-  const auto after_exp = [=](auto exponent, auto step) NASC_LAMBDA {
+  const auto after_exp = [&](auto exponent, auto step) NASC_LAMBDA {
     for (Index c = 0; c < count; c += W) store(slopes + c, exponent(load(values + c)));
-    exponentiate(slopes, count);
-    each(step);
+    wanted = exponentiate(slopes, count, wanted);
+    return each(step);
   };
   const auto of_sigmoid = [](V z) NASC_LAMBDA { return minus_abs(z); };
   switch (act.kind) {
@@ -191,6 +204,7 @@ NASC_RARE void activate(const Activation& act, T* values, T* slopes, Index count
                          return y > threshold ? z : where(y > 0, z) + rest;
                        });
   }
+  return wanted;
 }
 
 }  // namespace nasc::NASC_ISA

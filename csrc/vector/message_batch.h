@@ -9,6 +9,7 @@ namespace nasc::NASC_ISA {
 
 constexpr int kMostEntries = 16;
 constexpr int kProductRows = 4;
+constexpr Index kCachedElements = 1 << 16;  // A tensor of up to this many is not prefetched.
 
 constexpr Index whole_blocks(Index rows) {
   return (rows + kProductRows - 1) / kProductRows * kProductRows;
@@ -70,10 +71,15 @@ class MessageBatch {
   // A tensor with a row for each index of one side, and each entry's row of it.
   struct Operand {
     Operand(const Array& array, Layout<T> layout, int side, int entries)
-        : rows(array, layout, entries), side(side) {}
+        : rows(array, layout, entries),
+          side(side),
+          far(static_cast<const char*>(array.size > kCachedElements ? array.data : nullptr)),
+          bytes(layout.heads * layout.channels * (array.dtype > Dtype::f64 ? 2 : sizeof(T))) {}
 
     const Rows<T> rows;
     const int side;
+    const char* const far;  // Its memory, unless that stays in the cache.
+    const Index bytes;      // Of a row.
     const T* at[kMostEntries] = {};
   };
 
@@ -100,7 +106,8 @@ class MessageBatch {
         weights_(static_cast<const T*>(in.weight.data)),
         rank_(whole_blocks(proj_.count)),
         features_(capacity_ * rank_),
-        buffer_((2 * parts_ + 2) * capacity_ * width_) {
+        buffer_((2 * parts_ + 2) * capacity_ * width_),
+        lines_(7 * capacity_ * (terms_.size * sizeof(T) / 64 + 2)) {
     Operand* const all[] = {&src_, &dst_, &edge_, &gate_, &grad_, &kept_};
     for (Operand* each : all) {
       if (each->rows) (each->side == side ? own_[num_own_++] : others_[num_others_++]) = each;
@@ -125,11 +132,12 @@ class MessageBatch {
       const int count = smaller<Index>(end - e, capacity_);
       locate(e, count);
       use(count);
+      while (wanted_.next < wanted_.end) wanted_.fetch_one();
     }
   }
 
   // Leaves the activated sums in `values`, and their derivatives in `slopes`.
-  NASC_RARE void activate_sums(int count) const {
+  NASC_RARE void activate_sums(int count) {
     const Index width = width_;
     for (int part = 0; part < parts_; ++part) {
       const Index from = part * width;
@@ -150,7 +158,7 @@ class MessageBatch {
           store(z + c, sum);
         }
       }
-      activate(act(part), values(part), slopes(part), count * width);
+      wanted_ = activate(act(part), values(part), slopes(part), count * width, wanted_);
     }
   }
 
@@ -202,36 +210,56 @@ class MessageBatch {
   const T* const weights_;
   const Index rank_;  // The projection's, in whole blocks.
   const Scratch<T> features_, buffer_;
-  Index ids_[kMostEntries] = {};
+  const Scratch<const char*> lines_;  // Room for six operands', of which `kept` is twice as wide.
+  Wanted wanted_ = {};
+  Index now_[4][kMostEntries] = {},
+        next_[4][kMostEntries] = {};  // Each entry's index on each side.
+  const Index *const ids_ = now_[kEdge], *const next_ids_ = next_[kEdge];
 
  private:
-  // An entry's index on each side but the row's own.
-  NASC_INLINE void indices_of(Index e, Index* index) const {
-    const Index id = index[kEdge] = csr_.ids ? csr_.ids[e] : 0;
-    index[Messages::kTarget] = index[Messages::kSource] = csr_.col[e];
-    if (in_.third) {
-      index[side_ == Messages::kKind ? Messages::kSource : Messages::kKind] = in_.third[id];
+  // The entries' indices on each side but the row's own.
+  NASC_INLINE void look_up(Index e, int count, Index (*to)[kMostEntries]) const {
+    Index* const cols = to[side_ == Messages::kTarget ? Messages::kSource : Messages::kTarget];
+    Index* const thirds = to[side_ == Messages::kKind ? Messages::kSource : Messages::kKind];
+    const auto *const col = csr_.col + e, *const third = in_.third;
+    const Index* const ids = csr_.ids;
+    for (int k = 0; k < count; ++k) {
+      cols[k] = col[k];
+      if (ids) to[kEdge][k] = ids[e + k];
+      if (third) thirds[k] = third[ids[e + k]];
     }
   }
 
-  // Finds each entry's rows, and asks for those of the next batch.
+  // Finds each entry's rows, and asks for those of the entries that are one batch further on.
   NASC_RARE void locate(Index e, int count) {
-    const T* features = static_cast<const T*>(in_.edge.data);
-    const Index rank = proj_.count;
-    for (int k = 0; k < count; ++k) {
-      Index now[4] = {}, next[4] = {};
-      indices_of(e + k, now), indices_of(smaller(e + k + capacity_, last_), next);
-      ids_[k] = now[kEdge];
-      for (int i = 0; i < num_others_; ++i) {
-        Operand& each = *others_[i];
-        each.rows.prefetch(next[each.side]), each.at[k] = each.rows.read(now[each.side], k);
+    const Index later = smaller(e + capacity_, last_ + 1 - count), rank = proj_.count;
+    look_up(e, count, now_), look_up(later, count, next_);
+    const char** line = lines_.get();
+    for (int i = 0; i < num_others_; ++i) {
+      Operand& each = *others_[i];
+      const Index *now = now_[each.side], *next = next_[each.side];
+      for (int k = 0; each.far && k < count; ++k) {
+        const char *from = each.far + next[k] * each.bytes, *const end = from + each.bytes;
+        for (; from < end; from += 64) *line++ = from;
+        if (each.bytes % 64) *line++ = end - 1;
       }
-      if (weights_) __builtin_prefetch(weights_ + next[kEdge] * layout_.heads);
-      if (in_.third)
-        __builtin_prefetch(in_.third + csr_.ids[smaller(e + k + 3 * capacity_, last_)]);
-      if (!rank) continue;
-      prefetch_bytes(features + next[kEdge] * rank, rank * sizeof(T));
-      __builtin_memcpy(features_.get() + k * rank_, features + now[kEdge] * rank, rank * sizeof(T));
+      if (each.rows.in_place()) {
+        for (int k = 0; k < count; ++k) each.at[k] = each.rows.address(now[k]);
+      } else {
+        for (int k = 0; k < count; ++k) each.at[k] = each.rows.read(now[k], k);
+      }
+    }
+    wanted_ = {lines_.get(), line};
+    for (int k = 0; weights_ && k < count; ++k) {
+      __builtin_prefetch(weights_ + next_ids_[k] * layout_.heads);
+    }
+    const Index latest = smaller(later + capacity_, last_ + 1 - count);
+    for (int k = 0; in_.third && k < count; ++k)
+      __builtin_prefetch(in_.third + csr_.ids[latest + k]);
+    const T* features = static_cast<const T*>(in_.edge.data);
+    for (int k = 0; rank && k < count; ++k) {
+      prefetch_bytes(features + next_ids_[k] * rank, rank * sizeof(T));
+      __builtin_memcpy(features_.get() + k * rank_, features + ids_[k] * rank, rank * sizeof(T));
     }
   }
 

@@ -100,7 +100,7 @@ class Forward : MessageBatch<T> {
   }
 
   // The softmax's state for one batch.
-  NASC_INLINE void weigh(const T* messages, int count, T* state) const {
+  NASC_INLINE void weigh(const T* messages, int count, T* state) {
     const Index size = width_, all = count * size;
     T* const powers = this->spare(0);
     for (Index c = 0; c < size; c += W) {
@@ -113,7 +113,7 @@ class Forward : MessageBatch<T> {
       store(state + c, lead *= sign);
       for (Index at = c; at < all; at += size) store(powers + at, (load(messages + at) - lead) * t);
     }
-    exponentiate(powers, all);
+    this->wanted_ = exponentiate(powers, all, this->wanted_);
     for (Index c = 0; c < size; c += W) {
       const V lead = load(state + c);
       V sum{}, total{}, drift{};
@@ -210,7 +210,7 @@ class Backward : MessageBatch<T> {
           store(grad + at, (load(messages + at) - load(lead + c)) * load(temperature + c));
         }
       }
-      exponentiate(grad, count * size);
+      this->wanted_ = exponentiate(grad, count * size, this->wanted_);
     }
     const bool is_semi_grad = in_.is_semi_grad, sums_temperature = bool(to_temperature_);
     for (int k = 0; k < count; ++k, messages += size, grad += size) {
@@ -305,7 +305,7 @@ class Backward : MessageBatch<T> {
         __builtin_memcpy(to_edge_.draft(ids_[k]) + part * width, slopes(part) + k * width,
                          width * sizeof(T));
       }
-      to_edge_.commit(ids_[k]);
+      to_edge_.commit(ids_[k]), to_edge_.prefetch(this->next_ids_[k]);
     }
   }
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing, aggr
 
+from nasc_kernels.capture import variance
 from nasc_kernels.capture.arguments import SOURCE, STEPS, Arguments, Gather, Signatures, collect
 from nasc_kernels.capture.forward import compares_messages, is_opaque, obstacle_reason
 from nasc_kernels.capture.indexing import deferred_gather
@@ -209,6 +210,8 @@ class _Passing:
                 held.append(messages)
                 del messages
                 return scope.reduce(held, self._ends(scope)[1], self.how)
+            if is_by_edge and is_fit and (out := self._with_variance(scope, messages)) is not None:
+                return out
         compares = compares_messages(conv)
         is_copy = isinstance(messages, StandIn) and messages.step.expr.end is not None
         if compares and not (is_copy or scope.program.recompute):  # Nothing is left to gain.
@@ -217,6 +220,14 @@ class _Passing:
                 return conv.aggregate(messages, **self.found.for_step(self.plan, "aggregate"))
         with scope.comparing(compares):
             return conv.aggregate(messages, **self._given(scope, "aggregate"))
+
+    def _with_variance(self, scope: Scope, messages: StandIn) -> Tensor | None:
+        conv, is_copy = self.conv, messages.step.expr.end is not None
+        if is_copy or type(conv).aggregate is not MessagePassing.aggregate:
+            return None
+        if not compares_messages(conv):
+            return None
+        return variance.aggregated(scope, messages, self._ends(scope)[1], conv.aggr_module)
 
     def _given(self, scope: Scope, step: str) -> dict[str, Any]:
         gathers = {n: g for n, g in self.found.gathers.items() if _is_deferrable(g, self.found)}

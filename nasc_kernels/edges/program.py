@@ -23,6 +23,7 @@ from nasc_kernels.edges.rewrites import simplified
 from nasc_kernels.edges.rowwise import is_view
 from nasc_kernels.edges.schedule import whole
 from nasc_kernels.edges.site import Lowering, Patterns, Site
+from nasc_kernels.edges.variance import variance_on_kernels
 from nasc_kernels.ops.messages import Reduce
 from nasc_kernels.routing.costs import blocks_pay
 from nasc_kernels.routing.reasons import Reason, Why
@@ -204,6 +205,10 @@ class Program:
                 self.account.rewrites[linear_after_sum.__name__] = None
                 return out
         return self._reduce(root, index, how, reused)
+
+    def variance(self, expr: Expr, index: Index) -> Tensor | None:
+        """Each node's variance, if the kernels take it."""
+        return variance_on_kernels(self.rewritten(expr), index, self._site(False))
 
     def moments(self, expr: Expr) -> Tensor:
         """Each column's mean and variance over the edges, in blocks."""

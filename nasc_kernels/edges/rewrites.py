@@ -183,6 +183,35 @@ def sum_of_tables(expr: Expr) -> Expr | None:
     return gather(Held(table, is_private=True), 0, index)
 
 
+@rewrite("stack")
+def stack_of_sums(expr: Expr) -> Expr | None:
+    """Sums that are stacked are the sum of their stacked terms. It pays where those are gathers."""
+    parts, dim = expr.args
+    if parts[0].name == "gather" or not _stacks_on_nodes(parts):
+        return None
+    if parts[0].name == "round":
+        inner = simplified(applied("stack", torch.stack, [part.args[0] for part in parts], dim))
+        return applied("round", Tensor.to, inner, expr.dtype)
+    terms = zip(*(part.args for part in parts), strict=True)
+    stacks = (simplified(applied("stack", torch.stack, list(each), dim)) for each in terms)
+    return applied("add", torch.add, *stacks)
+
+
+def _stacks_on_nodes(parts: list[Expr]) -> bool:
+    """Whether they are one end's rows, or alike in being sums that start with such rows."""
+    first = parts[0]
+    if any((x.name, x.dtype, x.end) != (first.name, first.dtype, first.end) for x in parts):
+        return False
+    if first.name == "gather":
+        return pays_on_nodes(first.args[1].count, first.edges)
+    if first.name not in ("add", "round") or any(x.kwargs for x in parts):
+        return False
+    kinds = {tuple((term.shape, term.dtype) for term in x.operands) for x in parts}
+    shapes = [term.shape for term in first.operands]
+    is_alike = len(kinds) == 1 and shapes == [first.shape] * (1 + (first.name == "add"))
+    return is_alike and _stacks_on_nodes([x.args[0] for x in parts])
+
+
 def _source(gathered: Expr) -> Tensor:
     held: Held = gathered.args[0]
     return held.tensor

@@ -32,7 +32,7 @@ UNFUSED = {
     **dict.fromkeys(["DNAConv", "NNConv"], _MATRICES),
     "RGATConv": "no kernel takes a linear map on the edges",
     **dict.fromkeys(["HEATConv", "MeshCNNConv"], "this call of __getitem__ is not known"),
-    **dict.fromkeys(["GENConv", "PNAConv"], "the aggregation compares messages"),
+    "GENConv": "the aggregation compares messages",
 }
 FUSED = [name for name in zoo.names() if name not in (*UNFUSED, "WLConv")]
 

@@ -62,6 +62,16 @@ def test_linear_of_cat():
     assert not applies(name, lambda i, j, e, lin: lin(torch.cat([i[:, None], j[:, None]], 1)).sin())
 
 
+def test_stack_of_sums():
+    def stacked(*parts):
+        return torch.stack(parts, 1)
+
+    assert applies("stack_of_sums", lambda i, j, e, lin: stacked(lin(i) + j, i + lin(j)))
+    assert applies("stack_of_sums", lambda i, j, e, lin: stacked(i + j + e, i + j + lin(e)), "max")
+    assert not applies("stack_of_sums", lambda i, j, e, lin: stacked(i + j, j + i))
+    assert not applies("stack_of_sums", lambda i, j, e, lin: stacked(i + j, i - j))
+
+
 def test_sum_of_tables():
     def bonds(rows):
         kinds = torch.randint(rows, (2, 200))
