@@ -64,7 +64,7 @@ def operands_of(match: Match, pattern: Pattern, compute: Compute) -> Messages | 
         act=act.name,
         slope=act.slope,
         threshold=act.threshold,
-        second=match.second and (match.second.act or Activation()),
+        second=None if match.second is None else match.second.act or Activation(),
         shift=match.shift,
         is_gate_inside=match.is_gate_inside,
         third=None if match.kind is None else match.kind.tensor,

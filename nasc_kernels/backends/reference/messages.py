@@ -95,7 +95,7 @@ def messages_backward(
     needs: Collection[str],
 ) -> MessageGrads:
     ends, found = _ends(csr, side, inputs), dict[str, Tensor]()
-    rows, targets = ends[side], ends[TARGET]
+    rows, (targets, *_) = ends[side], ends
     grad = grad_out.to(wide_dtype(inputs.src.dtype)).index_select(0, targets)
 
     def by_row(by_entry: Tensor, dtype: torch.dtype = inputs.src.dtype) -> Tensor:
