@@ -35,7 +35,7 @@ def draw(result: Row, folder: Path) -> list[Path]:
     for name, (key, title, unit, best) in _PICTURES.items():
         figure = _figure(rows, key, unit, best)
         figure.text(_LEFT, 0.93, title, fontsize=15, fontweight="bold")
-        figure.text(_LEFT, 0.025, caption + product * (key == "seconds"), fontsize=9, color=_GREY)
+        figure.text(_LEFT, 0.025, caption + product * (key == "seconds"), fontsize=8, color=_GREY)
         figure.savefig(folder / name, dpi=130)
     return [folder / name for name in _PICTURES]
 
