@@ -2,18 +2,27 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from nasc_kernels.bench.cases import cases
+from nasc_kernels.bench.cases import cases, floor, graphs
 from nasc_kernels.bench.cli import main
-from nasc_kernels.bench.commands import layers, overhead_tables, scaling
-from nasc_kernels.bench.harness import contest, report
+from nasc_kernels.bench.commands import layers, overhead, overhead_tables, scaling, steps
+from nasc_kernels.bench.harness import contest, process, report
 
 REPOSITORY = Path(__file__).parents[2]
 TINY = ["--quick", "--budget", "0.001"]
+
+
+@pytest.fixture(autouse=True)
+def small_inputs(monkeypatch):
+    monkeypatch.setattr(floor, "_product_rate", lambda *_: 1e9)  # test_layers.py measures them.
+    monkeypatch.setattr(floor, "_gather_rate", lambda *_: 1e9)
+    monkeypatch.setitem(graphs.STAND_INS, "cora-like", (150, 600, 20))
+    monkeypatch.setitem(graphs.STAND_INS, "products-like", (150_000, 900_000, 900))
 
 
 @pytest.fixture
@@ -62,8 +71,9 @@ def test_models_agree_with_stock_pyg(bench):
     assert "largely reflects depth" in out
 
 
-def test_models_runs_eq10_and_the_ablation_on_flipped_edges(bench, data_root):
-    result, out = bench("models", *TINY, "--dataset", "Texas", "chameleon", "--root", data_root)
+@pytest.mark.parametrize("more", [[], pytest.param(["chameleon"], marks=pytest.mark.slow)])
+def test_models_runs_the_papers_settings_on_its_graphs(bench, data_root, more):
+    result, out = bench("models", *TINY, "--dataset", "Texas", *more, "--root", data_root)
     assert all(row["models"]["FDGATII"]["epoch"]["fused"]["agrees"] for row in result["rows"])
     assert "8.4×" in out
 
@@ -71,7 +81,8 @@ def test_models_runs_eq10_and_the_ablation_on_flipped_edges(bench, data_root):
 @pytest.mark.parametrize("long_step", [0, 1e9], ids=["weighing is a round", "weighing is not"])
 def test_overhead_measures_every_variant(bench, monkeypatch, long_step):
     monkeypatch.setattr(contest, "_LONG_STEP", long_step)
-    result, out = bench("overhead", "--dataset", "900x20", "--batch-sizes", 8, "--rounds", 2)
+    monkeypatch.setattr(overhead, "WIDTH", 32)
+    result, out = bench("overhead", "--dataset", "300x20", "--batch-sizes", 8, "--rounds", 2)
     (row,) = result["rows"]
     assert len(row["sampling_rounds"]) == 2
     assert row["blocks"][-1][1] == 8 and row["blocks"][-1][2] <= 80
@@ -101,13 +112,15 @@ def test_overhead_is_paired_by_round():
     ]
 
 
-def test_scaling_runs_every_part(bench):
+def test_scaling_runs_every_part(bench, monkeypatch):
+    monkeypatch.setattr(scaling, "_WIDTHS", (8, 47))
+    monkeypatch.setattr(graphs, "star", lambda _, real=graphs.star: real(300))
     threads = torch.get_num_threads()
     result, out = bench(
         "scaling", *TINY, "--layers", "gcn", "--dataset", "200x6", "--parts", *scaling.PARTS
     )
     assert list(dict.fromkeys(row["part"] for row in result["rows"])) == list(scaling.PARTS)
-    assert {row["channels"] for row in result["rows"]} == {8, 32, 47, 100, 128, 256, 716}
+    assert {row["channels"] for row in result["rows"]} == {8, 32, 47, 128}
     assert torch.get_num_threads() == threads
     assert all(words in out for words in ("star", "bfloat16", "32 molecules", "peak resident"))
 
@@ -170,7 +183,35 @@ sys.exit(code)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="huge pages and the bound are Linux's")
+on_linux = pytest.mark.skipif(
+    sys.platform != "linux", reason="huge pages and the bound are Linux's"
+)
+
+
+@on_linux
+def test_the_command_asks_for_huge_pages_once_and_bounds_its_memory(monkeypatch):
+    import resource
+
+    restarts, before = [], resource.getrlimit(resource.RLIMIT_DATA)
+    monkeypatch.setenv(process.HUGE_PAGES, "0")
+    monkeypatch.setattr(os, "execve", lambda *args: restarts.append(args))
+    process.restart_with_huge_pages()
+    assert not restarts
+    monkeypatch.delenv(process.HUGE_PAGES)
+    monkeypatch.setattr(sys, "argv", ["nasc-bench", "--dataset", "coral"])
+    monkeypatch.setattr(process, "limit_memory", partial(process.limit_memory, 1 << 30))
+    try:
+        assert main() == 1
+        with pytest.raises(RuntimeError, match="allocate memory"):
+            torch.empty(2 << 30, dtype=torch.uint8)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+    ((_, words, environment),) = restarts
+    assert words == sys.orig_argv and environment[process.HUGE_PAGES] == "1"
+
+
+@on_linux
+@pytest.mark.slow
 def test_the_command_restarts_with_huge_pages_and_survives_its_memory_bound(tmp_path):
     words = ["--dataset", "4000x200", "--layers", "gatv2", "--against", "pyg"]
     out = python("-c", _BOUNDED, *TINY, *words, "--json", tmp_path / "a.json", OMP_NUM_THREADS="1")
@@ -193,7 +234,10 @@ def test_the_cases_run_under_pytest_benchmark():
     assert "8 passed" in python("-m", "pytest", *words)
 
 
-def test_steps_compares_and_times_each_way(tmp_path, capsys):
+def test_steps_compares_and_times_each_way(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(steps, "CHANNELS", 32)
+    monkeypatch.setattr(steps, "DEPTH", 2)
+    monkeypatch.setattr(steps, "FANOUT", (5, 5))
     path = tmp_path / "steps.json"
     assert main(f"steps --quick --dataset 300x6 --budget 0.001 --json {path}".split()) == 0
     rows = json.loads(path.read_text())["rows"]
@@ -211,6 +255,6 @@ def test_a_run_that_is_stopped_leaves_its_rows_beside_the_result_file(tmp_path, 
         raise KeyboardInterrupt
 
     monkeypatch.setattr(layers, "run", run)
-    assert main(f"--quick --dataset 50x4 --budget 0.001 --json {tmp_path}/a.json".split()) == 130
+    assert main(f"--dataset 50x4 --layers gcn spmm --json {tmp_path}/a.json".split() + TINY) == 130
     assert len(report.load(tmp_path / "a.partial.json")["rows"]) == 1
     assert not (tmp_path / "a.json").exists()

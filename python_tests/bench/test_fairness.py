@@ -16,8 +16,15 @@ from nasc_kernels.bench.harness.own_product import with_torchs_product
 
 CPU, GRAPH = torch.device("cpu"), generate("40x6")
 
+# One layer for each kind of argument or result.
+SAMPLE = "DNAConv GCN2Conv GINEConv HGTConv MyConv PNAConv PointNetConv RGCNConv WLConv"
+RECIPES = [
+    name if name in SAMPLE.split() else pytest.param(name, marks=pytest.mark.slow)
+    for name in (*zoo.names(), zoo.OWN_LAYER)
+]
 
-@pytest.mark.parametrize("name", [*zoo.names(), zoo.OWN_LAYER])
+
+@pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_runs_and_agrees_with_stock(name):
     row = swapped.measure(name, GRAPH, Shape(CPU, channels=16), 1e-4, weighs=False)
     assert row["contenders"]["fused"]["agrees"] and row["contenders"]["PyG"]["seconds"] > 0
@@ -28,7 +35,7 @@ def test_a_layers_network_has_more_than_one_linear_map(name):
     assert sum(p.dim() == 2 for p in zoo.make_layer(name, 8).parameters()) >= 2
 
 
-@pytest.mark.parametrize("name", ["GCN", "GATv2"])
+@pytest.mark.parametrize("name", ["GCN", pytest.param("GATv2", marks=pytest.mark.slow)])
 def test_stock_pyg_compiles_whole_and_computes_the_same(name):
     model, x = steps.MODELS[name](8, 8, 2), torch.randn(40, 8)
     edge_index = torch.cat([GRAPH.edge_index, torch.tensor([[3], [3]])], 1)

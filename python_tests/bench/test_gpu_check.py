@@ -135,10 +135,20 @@ while "steps.log" not in zipfile.ZipFile("{tmp_path / cli.ARCHIVE}").namelist():
 
 
 _BARE_MACHINE = """
-import sys
+import os, sys
 absent = "duckdb scipy sklearn pandas pytest hypothesis dgl matplotlib ogb optuna python_tests"
 sys.modules.update(dict.fromkeys(absent.split()))
-import bench.gpu.cli, bench.gpu.sweep
+import torch_geometric, triton
+
+if not os.fork():  # The child is a checkout without the extension. Forking spares the imports.
+    sys.modules["nasc_kernels._C"] = None
+    import bench.gpu.break_even, bench.gpu.cli, bench.gpu.parity, bench.gpu.sweep
+    import nasc_kernels.bench.cli, nasc_kernels.train.cli
+    from nasc_kernels.runtime.environment import describe
+    os._exit("unavailable" not in describe()["backends"]["cpu"])
+assert os.wait()[1] == 0, "it does not start without the extension"
+
+import bench.gpu.cli, bench.gpu.edge_parity, bench.gpu.sweep
 from bench.gpu import break_even, parity
 from nasc_kernels.bench.cli import main as benchmark
 from nasc_kernels.train.cli import main as train
@@ -146,28 +156,16 @@ from nasc_kernels.train.cli import main as train
 parity.LAYERS = {"SAGEConv": parity.LAYERS["SAGEConv"]}
 assert parity.main(40, "cpu", (7,)) == 0
 assert benchmark("--dataset 99x4 --layers gcn --against pyg csr --budget 0.001".split()) == 0
-assert train("--runs 1 --epochs 1 --batch-size 1000".split()) == 0
+assert train("--runs 1 --epochs 1 --layers 1 --batch-size 1000".split()) == 0
 assert train("--nodes examples/churn/people.csv --links examples/churn/friends.csv".split()
     + ["--label", "churned"]) != 0
 """
 
 
-def test_it_runs_with_only_torch_triton_and_pyg():
+def test_it_runs_on_a_bare_machine_and_starts_without_the_extension():
     done = subprocess.run(python(_BARE_MACHINE), cwd=runner.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "needs DuckDB" in done.stderr
-
-
-def test_it_starts_in_a_checkout_without_the_extension():
-    code = """
-import sys
-sys.modules["nasc_kernels._C"] = None
-import bench.gpu.break_even, bench.gpu.cli, bench.gpu.parity, bench.gpu.sweep
-import nasc_kernels.bench.cli, nasc_kernels.train.cli
-from nasc_kernels.runtime.environment import describe
-assert "unavailable" in describe()["backends"]["cpu"]
-"""
-    subprocess.run(python(code), cwd=runner.ROOT, check=True)
 
 
 @pytest.mark.parametrize(
@@ -195,9 +193,10 @@ def test_the_tables_are_printed_also_from_a_stage_that_was_stopped(monkeypatch, 
 
 
 def test_the_parity_check_tells_right_from_wrong(monkeypatch, capsys):
-    assert parity.main(40, "cpu") == 0
+    assert parity.main(40, "cpu", (7,)) == 0
     right = cpu.propagate
     monkeypatch.setattr(cpu, "propagate", lambda *args: right(*args) * 1.01)
+    monkeypatch.setattr(parity, "LAYERS", {"GCNConv": parity.LAYERS["GCNConv"]})
     assert parity.main(40, "cpu") == 1 and "WRONG GCNConv" in capsys.readouterr().out
 
 

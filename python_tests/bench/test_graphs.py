@@ -7,7 +7,9 @@ from nasc_kernels.bench.cases.sources import find_graph
 from nasc_kernels.bench.harness.contest import BenchmarkError
 
 
-@pytest.mark.parametrize("name", ["cora-like", "tolokers-like", "arxiv-like"])
+@pytest.mark.parametrize(
+    "name", ["cora-like", "tolokers-like", pytest.param("arxiv-like", marks=pytest.mark.slow)]
+)
 def test_stand_in_has_its_namesakes_size_and_hub(name):
     nodes, edges, hub = STAND_INS[name]
     graph = generate(name.upper())
