@@ -122,7 +122,8 @@ NASC_INLINE Vec<double> log1p_of(Vec<double> u) {
   return by_lane(u, [](double x) { return __builtin_log1p(x); });
 }
 
-// Replaces `values` with their activations. The identity leaves `slopes` as they are.
+// Replaces `values` with their activations. It does nothing for the identity, or for ReLU,
+// which costs too little for a loop of its own.
 template <class T>
 NASC_RARE Wanted activate(const Activation& act, T* values, T* slopes, Index count, Wanted wanted) {
   using V = Vec<T>;
@@ -145,11 +146,6 @@ NASC_RARE Wanted activate(const Activation& act, T* values, T* slopes, Index cou
   };
   const auto of_sigmoid = [](V z) NASC_LAMBDA { return minus_abs(z); };
   switch (act.kind) {
-    case Activation::kRelu:
-      return each([=](V z, V& slope) NASC_LAMBDA {
-        slope = where(~(z <= 0), one);
-        return where(~(z <= 0), z);
-      });
     case Activation::kLeakyRelu:
       return each([=](V z, V& slope) NASC_LAMBDA { return z * (slope = z > 0 ? one : factor); });
     case Activation::kSquare:

@@ -136,11 +136,12 @@ class MessageBatch {
     }
   }
 
-  // Leaves the activated sums in `values`, and their derivatives in `slopes`.
+  // Leaves the activated sums in `values`, and in `slopes` the derivatives that are not 0 or 1.
   NASC_RARE void activate_sums(int count) {
     const Index width = width_;
     for (int part = 0; part < parts_; ++part) {
       const Index from = part * width;
+      const bool is_relu = act(part).kind == Activation::kRelu;
       T* z = values(part);
       if (rank_) {  // It is summed apart, or each product would be rounded at the size of `src`.
         small_product<T>({features_.get(), rank_}, {proj_.data + from, terms_.size}, count,
@@ -155,7 +156,7 @@ class MessageBatch {
           if (gate) sum *= load(gate + c);
           if (dst) sum += load(dst + c);
           if (edge) sum += load(edge + c);
-          store(z + c, sum);
+          store(z + c, is_relu ? where(~(sum <= 0), sum) : sum);
         }
       }
       wanted_ = activate(act(part), values(part), slopes(part), count * width, wanted_);

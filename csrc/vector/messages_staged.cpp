@@ -30,7 +30,7 @@ class Forward : MessageBatch<T> {
     return (a.in.temperature.data ? 4 : a.in.extreme ? 2 : 1) * Base::of_messages(a.in).size;
   }
 
-  static T* place(Index, T* state) { return state; }
+  T* place(Index row, T* state) const { return counts_ ? state : out_.draft(row); }
 
   NASC_RARE void gather(Index row, Index begin, Index end, T* state) {
     const V start = splat<T>(in_.extreme ? -__builtin_inf() : 0);
@@ -70,12 +70,8 @@ class Forward : MessageBatch<T> {
 
   void finish(Index row, const T* state, T*) const {
     const Index size = width_;
-    T* out = out_.draft(row);
-    if (!counts_) {
-      __builtin_memcpy(out, state, size * sizeof(T));
-      return out_.commit(row);
-    }
-    T *kept = kept_.draft(row), *counts = counts_.draft(row);
+    if (!counts_) return out_.commit(row);
+    T *out = out_.draft(row), *kept = kept_.draft(row), *counts = counts_.draft(row);
     if (in_.extreme) finish_extremes<T>(state, size, in_.extreme, out, kept, counts);
     for (Index c = 0; temperature_.data && c < size; c += W) {
       const V sum = load(state + size + c);
@@ -168,7 +164,8 @@ class Backward : MessageBatch<T> {
   static T* place(Index, T* state) { return state; }
 
   NASC_RARE void gather(Index row, Index begin, Index end, T* state) {
-    clear(state, size_);
+    clear(state, terms_.size);
+    if (to_gate_ || to_temperature_ || proj_rows_) clear(state + terms_.size, size_ - terms_.size);
     this->in_batches(row, begin, end, [&](int count) NASC_LAMBDA {
       if (in_.src.data) this->activate_sums(count);
       to_messages(count, state + 2 * terms_.size);
@@ -256,7 +253,7 @@ class Backward : MessageBatch<T> {
       const int kind = this->act(part).kind;
       for (int k = 0; k < count; ++k) {
         const T *act = values() + k * l.size, *factor = part ? act : this->factor_of(k);
-        const T* grad = grads_[k];
+        const T *grad = grads_[k], *own = values(part) + k * l.size;
         T* dz = slopes(part) + k * l.size;
         for (Index h = 0; h < l.heads; ++h) {
           const V weight = this->weight_of(k, h);
@@ -265,7 +262,7 @@ class Backward : MessageBatch<T> {
             if (sums_gate) store(to_gate + c, fma(g, load(act + c), load(to_gate + c)));
             if (factor) g *= load(factor + c);
             if (kind == Activation::kRelu) {
-              g = where(load(dz + c) != 0, g);
+              g = where(load(own + c) != 0, g);
             } else if (kind != Activation::kIdentity) {
               g *= load(dz + c);
             }
