@@ -27,7 +27,7 @@ HUB_LIMITS = (64, 128, 256, 512)
 
 _LEAST_GAIN = 0.98  # Anything closer is noise, and the table stays as it is.
 _CHECKING_SHARE = 0.6
-_SECONDS_TO_SPARE = 70  # For saving, and for the check of the new table that follows.
+_SECONDS_TO_SPARE = 90  # For saving, and for the checks of the new table that follow.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
