@@ -1,14 +1,17 @@
 """Continuous filters, as force fields write them, through `fuse` and trained on forces."""
 
 import copy
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import nasc_kernels as nk
 from nasc_kernels.backends import cpu
@@ -16,7 +19,14 @@ from nasc_kernels.bench.cases import published
 from nasc_kernels.runtime.measure import memory_use
 from python_tests import precision
 from python_tests.derivatives import up_to, without_reference
-from python_tests.support import assert_accurate, on_kernels, using, with_gradients
+from python_tests.support import (
+    assert_accurate,
+    explore,
+    leaves_of,
+    on_kernels,
+    using,
+    with_gradients,
+)
 
 NODES, EDGES, C, K = 14, 150, 24, 6
 both_modes = pytest.mark.parametrize("recompute", [False, True], ids=["default", "recompute"])
@@ -300,3 +310,42 @@ def test_the_memory_goal(name):
     own = stock.to("cpu")
     nk.fuse(own.module, include=own.include)
     assert memory_use(own.forward, "cpu").kept < 0.4 * memory_use(stock.forward, "cpu").kept
+
+
+class Given(Field):
+    """Its edges' features are arguments, so that each may have any scale."""
+
+    def forward(self, x, v, basis, cutoff, direction, edge_index):
+        e = SimpleNamespace(x=x, v=v, basis=basis, cutoff=cutoff, direction=direction)
+        e.j, i = edge_index
+        return [self.reduced(m, i) for m in leaves_of(self.message(self, e))]
+
+
+def test_the_precision_rule_on_any_operands():
+    def check(draw):
+        stock = Given(LEAN[draw(st.sampled_from(list(LEAN)))][0])
+        fused = nk.fuse(copy.deepcopy(stock), include=Given, recompute=draw(st.booleans()))
+        edges = draw(st.sampled_from([30, 2500]))
+        shapes = (NODES, C), (NODES, 3, C), (edges, K), (edges, 1), (edges, 3)
+        args = [precision.operand(draw, *shape) for shape in shapes]
+        autocast, edge_index = draw(precision.AUTOCASTS), inputs(edges=edges)[3]
+        precision.assert_as_precise("cpu", fused, stock, *args, edge_index, autocast=autocast)
+
+    with mock.patch.object(precision, "running", using):
+        explore("cpu", check, 12)
+
+
+@pytest.mark.parametrize("message", [painn, schnet])
+def test_a_dispatch_mode_in_backward_sees_the_work(message):
+    args, counts = inputs(), []
+
+    def run(model):
+        with nk.use_backend("cpu"):
+            forces = model(*args)[-1]
+        with FlopCounterMode(display=False) as counter:
+            found = with_gradients([forces], list(model.parameters()))
+        counts.append(counter.get_total_flops())
+        return found
+
+    assert_accurate(*map(run, pair(message)), bound=1e-9)
+    assert counts[0] > counts[1] / 2

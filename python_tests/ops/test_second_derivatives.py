@@ -7,10 +7,9 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import scatter
 
 import nasc_kernels as nk
-from bench.gpu.kernels import filters
 from bench.gpu.kernels.support import sorted_edges
 from nasc_kernels.backends import cpu, reference
-from nasc_kernels.backends.interface.filters import Smooth
+from nasc_kernels.backends.interface.filters import Filtered, FilterGrads, Smooth
 from nasc_kernels.graph.matrix import make_matrix
 from nasc_kernels.graph.pattern import read_edges
 from nasc_kernels.ops.filtered import filtered_heads
@@ -158,22 +157,24 @@ def test_a_filter_by_a_direction(backend):
     assert_filters_closed(backend, edges, 4, 2, (1, 2), order=3 if backend == "cpu" else 2)
 
 
-def hubs(edges):
-    row = torch.randint(40, (edges,)) * (torch.rand(edges) < 0.4) + 2
-    return [sorted_edges(cpu, row, torch.randint(30, (edges,)), 45, 30).csr]
-
-
 @pytest.mark.parametrize("edges", [0, 5000])
 @pytest.mark.parametrize(
     ("rank", "dtype"), [(21, torch.float32), (0, torch.bfloat16), (0, torch.float16)]
 )
-def test_a_pass_does_not_depend_on_the_threads(edges, rank, dtype, monkeypatch):
-    monkeypatch.setattr("bench.gpu.kernels.cases.DEVICE", "cpu")
-    call = filters.filter_pass(hubs(edges), 47, rank, dtype, (3, 1, 3), each=True)
+def test_a_pass_does_not_depend_on_the_threads(edges, rank, dtype):
+    row = torch.randint(40, (edges,)) * (torch.rand(edges) < 0.4) + 2
+    csr = sorted_edges(cpu, row, torch.randint(30, (edges,)), 45, 30).csr
+    features = (torch.randn(s).to(dtype) for s in ((45, 3, 47), (30, 1, 47), (edges, rank or 47)))
+    inputs = Filtered(*features, torch.randn(rank, 47) if rank else None, torch.randn(edges, 3))
+    names = [name for name in FilterGrads._fields if getattr(inputs, name) is not None]
 
     def run(backend, count=1):
         with threads(count):
-            return [each.double() for each in call.on(backend) if each is not None]
+            passes = [
+                backend.filter_pass(csr, inputs, each)
+                for each in (names, *([name] for name in names))
+            ]
+        return [grad.double() for grads in passes for grad in grads if grad is not None]
 
     assert all(map(torch.equal, run(cpu), run(cpu, 3)))
     assert_accurate(run(cpu), run(reference), bound=max(1e-5, torch.finfo(dtype).eps))
