@@ -209,8 +209,8 @@ MAX_FILTER_BASIS = 64
 
 
 def edges_in_a_filter_block(nodes: int, width: int, device: torch.device) -> int:
-    """A power of two. Each block adds up whole tensors of nodes, so it has more edges than that."""
-    return max(edges_in_a_block(width, device), 1 << (2 * nodes).bit_length())
+    """A power of two. It must repay sorting the block, and adding up whole tensors of nodes."""
+    return max(2 * edges_in_a_block(width, device), 1 << (2 * nodes).bit_length())
 
 
 def edges_in_a_block(width: int, device: torch.device) -> int:
