@@ -20,9 +20,9 @@ from nasc_kernels.routing.costs import edge_program_pays
 from nasc_kernels.routing.decision import kernels_reason
 from nasc_kernels.routing.reasons import Why
 from nasc_kernels.runtime.checks import FLOATS
-from nasc_kernels.runtime.compat import in_capture
+from nasc_kernels.runtime.compat import in_capture, own_index_select
 
-GATHERS = frozenset(named("index_select __getitem__"))
+GATHERS = frozenset([*named("index_select __getitem__"), own_index_select()])
 SCATTERS = frozenset(
     named("index_add index_add_ scatter_add scatter_add_ scatter_reduce scatter_reduce_")
 )

@@ -119,7 +119,8 @@ class Program:
             operands = [new[operand] for operand in expr.operands]
             known, result = self._rewritten.get(expr, (None, None))
             if known != operands:
-                result = simplified(expr.with_operands(new), self.account.rewrites.setdefault)
+                note = self.account.rewrites.setdefault
+                result = simplified(expr.with_operands(new), note, self.recompute)
                 self._rewritten[expr] = operands, None if result is expr else result
             new[expr] = result or expr
         return new[root]

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,7 +22,8 @@ from nasc_kernels.edges.expression import NARROW, Expr, Held, Index, applied, ga
 from nasc_kernels.edges.rowwise import is_view
 from nasc_kernels.edges.schedule import product, wide_product
 from nasc_kernels.edges.terms import only_adds_dims
-from nasc_kernels.routing.costs import joint_table_pays, pays_on_nodes
+from nasc_kernels.routing.costs import joint_table_pays, pays_on_nodes, products_by_type_pay
+from nasc_kernels.runtime.compat import in_capture
 from nasc_kernels.runtime.nested import mapped, tensors_in
 
 Rewrite = Callable[[Expr], Expr | None]
@@ -41,9 +43,11 @@ def rewrite(name: str | None = None) -> Callable[[Rewrite], Rewrite]:
     return entered
 
 
-def simplified(expr: Expr, note: Note = lambda name: None) -> Expr:
+def simplified(expr: Expr, note: Note = lambda name: None, recompute: bool = False) -> Expr:
     """The result of the first rewrite that applies, whose name goes to `note`."""
     for function in (*_TABLE[None], *_TABLE[expr.name]):
+        if recompute and function is product_by_type:  # It may keep a row for nearly each edge.
+            continue
         if (result := function(expr)) is not None:
             note(function.__name__)
             return result
@@ -181,6 +185,43 @@ def sum_of_tables(expr: Expr) -> Expr | None:
     table = (a.tensor.unsqueeze(1) + b.tensor).flatten(0, 1)
     index = Index(first.tensor.long() * second.count + second.tensor, count)
     return gather(Held(table, is_private=True), 0, index)
+
+
+@rewrite("einsum")
+@rewrite("matmul")
+def product_by_type(expr: Expr) -> Expr | None:
+    """`x[j] @ W[type]` is made once for each pair of a node and a type that an edge has.
+
+    That takes one product for each type, and spares the copy of a matrix for each edge.
+    """
+    if expr.kwargs or expr.axis or [(x.name, x.axis) for x in expr.operands] != [("gather", 0)] * 2:
+        return None
+    vectors, matrices = sorted(expr.operands, key=lambda x: x.width)
+    (held, nodes), (weights, types) = vectors.args, matrices.args
+    if vectors.width == matrices.width or types.count >= nodes.count or in_capture(nodes.tensor):
+        return None
+    if not products_by_type_pay(types.count, expr.edges, matrices.width, expr.device):
+        return None
+    if (multiply := _by_one_matrix(expr, vectors is expr.operands[0])) is None:
+        return None
+    pairs, places = (types.tensor.long() * nodes.count + nodes.tensor).unique(return_inverse=True)
+    sizes = (pairs // nodes.count).bincount(minlength=types.count).tolist()
+    runs = held.tensor.index_select(0, pairs % nodes.count).split(sizes)
+    table = torch.cat(list(map(multiply, runs, weights.private().unbind())))
+    return gather(Held(table, is_private=True), 0, Index(places, len(pairs)))
+
+
+def _by_one_matrix(expr: Expr, is_first: bool) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """The product for edges that share their matrix. The vectors may be its first operand."""
+    if expr.name == "matmul":
+        if any(len(x.shape) != 3 for x in expr.operands):
+            return None
+        return torch.matmul if is_first else lambda x, w: (x.mT @ w.T).mT
+    given, _, result = expr.args[0].replace(" ", "").partition("->")
+    if len(expr.args) != 3:
+        return None
+    of_vectors, of_matrices = given.split(",")[:: 1 if is_first else -1]
+    return partial(torch.einsum, f"{of_vectors},{of_matrices[1:]}->{result}")
 
 
 @rewrite("stack")

@@ -25,7 +25,7 @@ from nasc_kernels.runtime.registration import register
 MAX_PAIR_RANK = 65  # The rows of `proj`: crystals' bonds come as 40 to 64 features, and a bias.
 
 _FIRST = Messages._fields.index("with_signs") + 1
-_DEFAULTS = [Messages._field_defaults[name] for name in Messages._fields[_FIRST:]]
+_DEFAULTS = Messages(torch.empty(0))[_FIRST:]
 
 
 class _Args(NamedTuple):
@@ -56,8 +56,8 @@ class _Args(NamedTuple):
 
 
 def is_general(inputs: Messages) -> bool:
-    pairs = zip(inputs[_FIRST:], _DEFAULTS, strict=True)
-    return any(isinstance(value, Tensor) or value != default for value, default in pairs)
+    has_tensor = inputs.third is not None or inputs.temperature is not None
+    return has_tensor or inputs[_FIRST:] != _DEFAULTS
 
 
 def general_messages(inputs: Messages, pattern: Pattern, reduce: Reduce) -> Tensor:

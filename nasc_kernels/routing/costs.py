@@ -198,6 +198,11 @@ def matrix_blocks_pay(values: int, device: torch.device) -> bool:
     return device.type == "cpu" and values >= 1 << 24
 
 
+def products_by_type_pay(types: int, edges: int, width: int, device: torch.device) -> bool:
+    """Whether a sort, and a product for each type, beat a matrix of `width` values an edge."""
+    return width >= 32 and edges * width >= types * (1 << 13 if device.type == "cpu" else 1 << 22)
+
+
 def blocks_pay(has_products: bool, needs_grad: bool, on_gpu: bool) -> bool:
     """Whether blocks cost no time. In training they make each product four times for three."""
     return has_products and not needs_grad and not on_gpu

@@ -52,6 +52,7 @@ REQUIRED = (
     "torch._C.DisableTorchFunction",
     "torch._C.DisableTorchFunctionSubclass",
     "torch._C._DisableFuncTorch",
+    "torch._C._VariableFunctions.index_select",
     "torch._C._are_functorch_transforms_active",
     "torch._C._current_graph_task_id",
     "torch._C._is_fwd_grad_enabled",
@@ -389,6 +390,11 @@ def has_hooks(module: Module) -> bool:
         return False
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     return not all(hasattr(hook, LISTENER) for hook in hooks)
+
+
+def own_index_select() -> Callable[..., Tensor]:
+    """What a torch function mode sees of `torch.index_select`, for which PyG puts a wrapper."""
+    return torch.index_select if MISSING else torch._C._VariableFunctions.index_select
 
 
 def has_global_hooks() -> bool:

@@ -66,12 +66,12 @@ class Typed(pyg.MessagePassing):
         return self.propagate(edge_index, x=x, kind=kind, norm=norm)
 
     def message(self, x_i, x_j, kind, norm):
-        return self.written(self, x_i, x_j, kind, norm.view(-1, 1))
+        return self.written(self, x_i, x_j, kind.long(), norm.view(-1, 1))
 
 
 TYPED = {
     "DistMult": lambda m, i, j, k, w: j * m.rel[k],
-    "weighted": lambda m, i, j, k, w: m.rel.index_select(0, k) * j * w,
+    "weighted": lambda m, i, j, k, w: torch.index_select(m.rel, 0, k) * j * w,
     "TransE": lambda m, i, j, k, w: m.bond(k) - j,
     "GINE": lambda m, i, j, k, w: (j + m.bond(k)).relu(),
     "two categories": lambda m, i, j, k, w: F.relu(j + sum([m.bond(k), m.ring(k % 2)])),
@@ -91,6 +91,24 @@ def typed_arguments():
 @pytest.mark.parametrize("form", TYPED)
 def test_a_row_by_type(form, aggr):
     assert_on_a_kernel(Typed(TYPED[form], aggr), *typed_arguments())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"heads": 2, "num_bases": 2, "concat": False},
+        {"num_blocks": 2},
+        {"attention_mechanism": "within-relation"},
+        {"attention_mode": "multiplicative-self-attention", "dim": 2, "mod": "additive"},
+    ],
+    ids=str,
+)
+def test_rgatconv_makes_no_matrix_for_each_edge(options):
+    stock, args = pyg.RGATConv(C, C, KINDS, **options), typed_arguments()[:3]
+    fused = nk.fuse(copy.deepcopy(stock))
+    assert_accurate(*(layer_results(each, args, dtype=torch.float64) for each in (fused, stock)))
+    assert max(saved_by(lambda: fused(*args)).values()) <= len(args[2]) * 2 * C * 4
 
 
 def test_an_embedding_before_the_layer():
@@ -139,7 +157,13 @@ def test_a_type_out_of_range_is_torchs_error():
 def test_the_precision_rule(scale, offset, autocast):
     x, index, kinds, _ = typed_arguments()
     x, features = x * scale + offset, torch.rand(len(kinds), 5)
+
+    def by_matrix(m, i, j, k, w):
+        matrices = m.rel[..., None] * m.bond.weight[:, None] + m.ring.weight[0]
+        return (j[:, None] @ matrices[k])[:, 0] * w
+
     for stock, rest in [
+        *((Typed(form), [kinds, features[:, 0]]) for form in (by_matrix, *TYPED.values())),
         (pyg.CGConv(C, 5), [features]),
         *((pyg.FiLMConv(C, C, act=act), []) for act in ACTIVATIONS[:4]),
     ]:

@@ -30,7 +30,6 @@ _PRODUCT, _MATRICES = "no kernel takes a linear map", "no kernel takes a matrix 
 UNFUSED = {
     **dict.fromkeys(["EdgeConv", "FeaStConv", "PointTransformerConv"], _PRODUCT),
     **dict.fromkeys(["DNAConv", "NNConv"], _MATRICES),
-    "RGATConv": "no kernel takes a linear map on the edges",
     **dict.fromkeys(["HEATConv", "MeshCNNConv"], "this call of __getitem__ is not known"),
     "GENConv": "the aggregation compares messages",
 }

@@ -62,6 +62,18 @@ def test_linear_of_cat():
     assert not applies(name, lambda i, j, e, lin: lin(torch.cat([i[:, None], j[:, None]], 1)).sin())
 
 
+def test_product_by_type():
+    def typed(product, types=4):
+        kinds = torch.randint(types - 1, (200,))  # The last has no edges.
+        rows = torch.randn(types, C, C, dtype=torch.float64)
+        return lambda i, j, e, lin: product(j, torch.index_select(lin(rows), 0, kinds)).flatten(1)
+
+    assert applies("product_by_type", typed(lambda x, w: torch.bmm(x[:, None], w)))
+    assert applies("product_by_type", typed(lambda x, w: w @ x.view(-1, C, 1)), "max")
+    assert applies("product_by_type", typed(lambda x, w: torch.einsum("eoi,ei->eo", w, x)))
+    assert not applies("product_by_type", typed(lambda x, w: x[:, None] @ w, types=20))
+
+
 def test_stack_of_sums():
     def stacked(*parts):
         return torch.stack(parts, 1)
