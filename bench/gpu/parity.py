@@ -17,6 +17,23 @@ import nasc_kernels as nk
 from nasc_kernels.train import NeighborSampler
 
 BOUND = 1e-4  # On the error's norm, relative to the result's.
+
+
+class Typed(pyg.MessagePassing):
+    """Messages that read two rows by the edge's type."""
+
+    def __init__(self, types: int) -> None:
+        super().__init__("mean")
+        self.scale, self.bond = (torch.nn.Embedding(types, 32) for _ in range(2))
+
+    def forward(self, x: Any, edge_index: Tensor) -> Any:
+        return self.propagate(edge_index, x=x)
+
+    def message(self, x_j: Tensor, edge_index_j: Tensor, index: Tensor) -> Tensor:
+        types = (edge_index_j + index) % self.bond.num_embeddings
+        return torch.nn.functional.elu(x_j * self.scale(types) + self.bond(types))
+
+
 LAYERS: dict[str, Callable[[int], torch.nn.Module]] = {
     "GCNConv": partial(nk.nn.GCNConv, 32),
     "SAGEConv": partial(nk.nn.SAGEConv, 32),
@@ -29,8 +46,9 @@ LAYERS: dict[str, Callable[[int], torch.nn.Module]] = {
     "TransformerConv": lambda width: nk.fuse(pyg.TransformerConv(32, width, 2, bias=False)),
     "ResGatedGraphConv": lambda width: nk.fuse(pyg.ResGatedGraphConv(32, width)),
     "GINEConv": lambda width: nk.fuse(pyg.GINEConv(torch.nn.Linear(32, width), edge_dim=1)),
-    "CGConv": lambda width: nk.fuse(pyg.CGConv(32, width % 2)),
+    "CGConv": lambda width: nk.fuse(pyg.CGConv(32, width % 2, "mean")),
     "FiLMConv": lambda width: nk.fuse(pyg.FiLMConv(32, width, act=torch.nn.GELU())),
+    "rows by type": lambda types: nk.fuse(Typed(types)),
 }
 
 
