@@ -99,7 +99,7 @@ def embedded(scope: Scope, args: Any, kwargs: dict[str, Any]) -> StandIn | None:
         return None
     if not is_plain(table) or table.dim() != 2 or table.dtype not in (torch.float32, torch.float64):
         return None
-    if vector.dim() != 1 or len(vector) not in scope.counts:
+    if not isinstance(vector, Tensor) or vector.dim() != 1 or len(vector) not in scope.counts:
         return None
     if padding is not None:
         if not -len(table) <= padding < len(table):

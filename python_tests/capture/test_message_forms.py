@@ -7,6 +7,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch import nn
 from torch.nn import functional as F
+from torch_geometric.utils import scatter
 
 import nasc_kernels as nk
 from nasc_kernels.runtime.records import Way
@@ -169,3 +170,15 @@ def test_the_precision_rule(scale, offset, autocast):
     ]:
         fused = nk.fuse(copy.deepcopy(stock))
         assert assert_as_precise("cpu", fused, stock, x, index, *rest, autocast=autocast)
+
+
+@pytest.mark.parametrize("form", ["typed gate", "inside", "both ends"])
+def test_messages_that_torch_needs_after_a_kernel_have_its_rounding(form):
+    class Twice(Typed):
+        def aggregate(self, inputs, index, dim_size):
+            top = scatter(inputs, index, 0, dim_size, "max")
+            return top + scatter((inputs == top[index]).to(top.dtype), index, 0, dim_size)
+
+    stock, args = Twice(TYPED[form]), typed_arguments()
+    found = layer_results(nk.fuse(copy.deepcopy(stock)), args)
+    assert_accurate(found, layer_results(stock, args, dtype=torch.float64))
