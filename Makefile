@@ -38,9 +38,10 @@ $(VENV)/kernels: $(VENV)/tools setup.py $(CSRC)
 	touch $@
 
 test: $(READY)
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow and not thorough' $(ARGS)
 
 test-slow: $(READY)
+	NASC_THOROUGHNESS=$${NASC_THOROUGHNESS:-1} $(PYTEST) -m 'not slow' $(ARGS)
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
 
 $(LANES:%=test-%): test-%: $(READY)

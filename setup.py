@@ -29,7 +29,8 @@ def instruction_sets() -> dict[str, list[str]]:
         sets["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
         sets["avx512"] = [*sets["avx2"], "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
     # Tests set these two, to compile less.
-    sets["baseline"] += shlex.split(os.environ.get("NASC_BASELINE_FLAGS", ""))
+    for name, flags in sets.items():
+        flags += shlex.split(os.environ.get(f"NASC_FLAGS_{name.upper()}", ""))
     highest = os.environ.get("NASC_BUILD_UP_TO")
     return dict(list(sets.items())[: list(sets).index(highest) + 1]) if highest in sets else sets
 

@@ -15,6 +15,7 @@ from python_tests import interpreter, sampling
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("DGLBACKEND", "pytorch")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Or it tries each set in a new process.
 
 settings.register_profile(
     "seeded",
@@ -33,7 +34,7 @@ if hasattr(providers, "_get_local_constants"):
 @pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
 def pytest_collection_modifyitems(items):
     for item in sampling.left_out(items):
-        item.add_marker(pytest.mark.slow)
+        item.add_marker(pytest.mark.thorough)
 
 
 def pytest_collection_finish():
@@ -57,6 +58,12 @@ def _faster_interpreter():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _few_timings(monkeypatch):
+    """No test reads the times that `compare` takes, so it need not repeat them for two seconds."""
+    monkeypatch.setattr("nasc_kernels.fusion.compare._BUDGET_SECONDS", 0)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
-"""The marker `sampled`, which keeps a covering sample of a test's cases and marks the rest slow.
+"""The marker `sampled`, which keeps a covering sample of a test's cases in `make test`.
 
 Each row of each `parametrize` is in the sample at least once, so a grid of 20 × 2 × 3 cases shrinks
-to 20. `sampled(backend="triton")` thins only the cases with that value, and keeps all others.
+to 20. `sampled(at_most=5)` stops at five. On a `pytest.param`, it thins only that value's cases.
 """
 
 from collections import Counter, defaultdict
@@ -9,22 +9,20 @@ from zlib import crc32
 
 
 def left_out(items):
-    """The cases that are not in their test's sample."""
+    """The cases that are not in their test's sample, and so are marked `thorough`."""
     tests = defaultdict(list)
     for item in items:
         marker = item.get_closest_marker("sampled")
-        if marker is None or item.get_closest_marker("slow") or not hasattr(item, "callspec"):
-            continue
-        if all(item.callspec.params.get(name) == value for name, value in marker.kwargs.items()):
-            tests[item.parent, item.originalname].append(item)
-    return [item for cases in tests.values() for item in _beyond_a_cover(cases)]
+        if marker and hasattr(item, "callspec") and not item.get_closest_marker("slow"):
+            tests[item.parent, item.originalname, marker.kwargs.get("at_most")].append(item)
+    return [item for (*_, most), cases in tests.items() for item in _beyond_a_cover(cases, most)]
 
 
-def _beyond_a_cover(cases):
+def _beyond_a_cover(cases, at_most):
     """Rows take turns, and ties go by a hash, so that tests on one grid keep different cases."""
     rest = {case: _rows(case) for case in sorted(cases, key=lambda c: crc32(c.name.encode()))}
     uses = Counter(dict.fromkeys((row for rows in rest.values() for row in rows), 0))
-    while not all(uses.values()):
+    while not all(uses.values()) and len(cases) - len(rest) != at_most:
         chosen = min(rest, key=lambda case: _preference([uses[row] for row in rest[case]]))
         uses.update(rest.pop(chosen))
     return list(rest)

@@ -2,9 +2,11 @@
 
 import copy
 import importlib.util
+import math
 import os
 from contextlib import contextmanager
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,12 +21,16 @@ from bench.gpu.kernels.support import INTERPRETED, TRITON_DEVICE
 
 HAS_GPU = torch.cuda.is_available()
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no Triton")
-KERNELS = ["cpu", pytest.param("triton", marks=needs_triton)]
+KERNELS = [
+    "cpu",
+    pytest.param("triton", marks=[needs_triton, *[pytest.mark.sampled] * INTERPRETED]),
+]
 BACKENDS = [*KERNELS, "reference"]
 on_kernels = pytest.mark.parametrize("backend", KERNELS)
 on_backends = pytest.mark.parametrize("backend", BACKENDS)
 
-THOROUGHNESS = int(os.environ.get("NASC_THOROUGHNESS", "1"))  # Multiplies the examples drawn.
+# Multiplies the examples drawn. `make test-slow` sets it to 1.
+THOROUGHNESS = float(os.environ.get("NASC_THOROUGHNESS", "0.5"))
 WIDTHS = st.sampled_from([1, 3, 8, 13, 16, 47, 64, 100])
 SEEDS = st.integers(0, 2**31)
 
@@ -39,7 +45,7 @@ def running(backend, split_hubs=True):
     with using(backend, split_hubs) as record:
         yield record
     if backend != "reference":
-        assert record.fused > 0 and record.fallbacks == []
+        assert record.fused > 0 and record.fallbacks == [], record
 
 
 @contextmanager
@@ -47,15 +53,22 @@ def using(backend, split_hubs=True):
     """Use a back end, and record the calls. Triton splits rows of over 8 edges."""
     with nk.use_backend(backend), nk.record_calls() as record, np.errstate(all="ignore"):
         if backend == "triton":
-            from nasc_kernels.backends.triton import tiles
+            from nasc_kernels.backends.triton import launch, small, tiles
 
-            few_programs = {"lanes": 4096} if INTERPRETED else {}
-            with tiles.use_table(
-                tiles.changed(hub_limit=8 if split_hubs else None, **few_programs)
+            # The interpreter's time goes by the program, so its programs are made larger.
+            lanes, run = ({"lanes": 4096}, 2048) if INTERPRETED else ({}, launch.RUN_LENGTH)
+            with (
+                tiles.use_table(tiles.changed(hub_limit=8 if split_hubs else None, **lanes)),
+                patch.object(small, "fill", patch.object(launch, "RUN_LENGTH", run)(small.fill)),
             ):
                 yield record
         else:
             yield record
+
+
+def has_gained(record):
+    """Whether a call ran on a kernel or in blocks, or was rewritten. Being recorded is no gain."""
+    return record.fused > 0 or any(program.rewrites for program in record.programs)
 
 
 @contextmanager
@@ -72,7 +85,7 @@ def explore(backend, check, examples=60):
     """Run `check(draw)` on seeded Hypothesis examples; fewer where a GPU is only emulated."""
     emulated = backend == "triton" and TRITON_DEVICE == "cpu"
 
-    @settings(max_examples=THOROUGHNESS * (examples // 6 if emulated else examples))
+    @settings(max_examples=math.ceil(THOROUGHNESS * (examples // 6 if emulated else examples)))
     @given(st.data())
     def run(data):
         torch.manual_seed(data.draw(SEEDS))

@@ -23,7 +23,7 @@ BOUNDS = {
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
-def test_example_learns_through_the_edges(name, monkeypatch, tmp_path):
+def test_example_learns_through_the_edges(name, monkeypatch, tmp_path, by_size):
     if name == "dgl_blocks":
         pytest.importorskip("dgl")
     monkeypatch.chdir(tmp_path)

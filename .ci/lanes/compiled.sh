@@ -9,4 +9,4 @@ fi
 tests=(python_tests -k triton --ignore python_tests/backends/triton/test_compilation.py)
 [ -z "${QUICK:-}" ] || tests=(python_tests/backends/triton/test_{compiled,preparation,sample}.py)
 PYTHONPATH="$(dirname "$PTXSIM")" TRITON_INTERPRET=0 PYTHONDONTWRITEBYTECODE=1 \
-  python -m pytest -q -p ptxsim -n "$JOBS" --dist worksteal -m "not slow" "${tests[@]}"
+  python -m pytest -q -p ptxsim -n "$JOBS" --dist worksteal -m "not slow${QUICK:+ and not thorough}" "${tests[@]}"

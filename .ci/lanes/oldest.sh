@@ -8,4 +8,4 @@ enter_copy
 "$LANE/env/bin/python" -m pip install -q torch_geometric==2.7.0 pytest pytest-xdist hypothesis -e .
 "$LANE/env/bin/python" -m nasc_kernels
 "$LANE/env/bin/python" -m pytest -q -n "$JOBS" -m "not slow" -k "not triton" \
-  python_tests/{ops,messages,nn,models,train,test_graph.py,fusion}
+  python_tests/{ops,capture,edges,nn,models,train,test_graph.py,fusion}

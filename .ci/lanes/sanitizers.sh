@@ -9,7 +9,7 @@ if [ -n "${QUICK:-}" ]; then
   # The same checks compile faster as calls, and run faster if a report omits who allocated.
   flags+=(-Og --param asan-instrumentation-with-call-threshold=0)
   ASAN_OPTIONS+=:malloc_context_size=0
-  [ "$widest" = baseline ] || export NASC_BASELINE_FLAGS="-O0 -fno-sanitize=all"
+  [ "$widest" = baseline ] || export NASC_FLAGS_BASELINE="-O0 -fno-sanitize=all"
 fi
 enter_copy
 CXX=g++ CXXFLAGS="${flags[*]}" build_in_place

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import nasc_kernels as nk
 from nasc_kernels.bench.cases.published.meshes import Indexes
 from nasc_kernels.runtime.measure import memory_use, saved_bytes
+from nasc_kernels.runtime.records import Way
 from python_tests.support import assert_accurate, with_gradients
 
 
@@ -103,6 +104,14 @@ def test_each_linear_map_is_made_once(body):
     nodes, edges = 1500, 18_000
     found, _, record = beside_stock(Work, Own(body), *inputs(nodes, edges, 64))
     assert record.programs and found.multiplications == (2 * nodes + 2 * edges) * 64 * 64
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_network_on_the_edges_takes_blocks_only_without_gradients(trains):
+    layer = nk.fuse(Own(lambda s, i, j, e: s.second((j - i).relu()).tanh()))
+    with torch.set_grad_enabled(trains), nk.record_calls() as record:
+        layer(*inputs(1500, 18_000, 64))
+    assert record.programs[0].ways == (Way.WHOLE if trains else Way.BLOCKS,)
 
 
 def test_a_filter_whose_gradient_is_differentiated():

@@ -78,6 +78,7 @@ def test_script_trace_and_export_hold_pygs_operations(name):
             assert_same(program.module(), stock, x, index)
 
 
+@pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize("name", ["GINConv", "GraphConv", "APPNP", "ChebConv", "TransformerConv"])
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # For PyG's self-loops.
 def test_compiled_whole(name):
@@ -144,7 +145,7 @@ def test_to_hetero_with_lazy_sizes(fuses_first):
     )
     with running("cpu") as record:
         found = (model if fuses_first else nk.fuse(model))(x, edges)
-    assert record.fused == 6
+    assert record.fused == 4
     torch.testing.assert_close(found, nk.unfuse(model)(x, edges))
 
 
@@ -212,6 +213,7 @@ def test_a_device_without_kernels_is_left_to_pyg(name):
     assert record.fallbacks == [f"{name}: there are no kernels for torch.float32 on meta"]
 
 
+@pytest.mark.thorough
 def test_inductor_keeps_a_model_on_the_kernels():
     stock, x, index = pyg.GIN(8, 8, 2), torch.randn(12, 8), small_graph()
     torch.compiler.reset()

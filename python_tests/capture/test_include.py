@@ -20,7 +20,7 @@ from torch_geometric.utils import scatter, softmax
 
 import nasc_kernels as nk
 from nasc_kernels.runtime.records import Way
-from python_tests.support import assert_accurate, leaves_of, with_gradients
+from python_tests.support import assert_accurate, leaves_of, running, with_gradients
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 both_modes = pytest.mark.parametrize("recompute", [False, True], ids=["default", "recompute"])
@@ -220,7 +220,8 @@ def test_a_graph_in_place_of_the_edges(recompute):
     x, edge_index, e = inputs()
     stock = Layer(lambda s, x, row, col, e: total((x[row] + x[col]).tanh(), col)).double()
     fused = nk.fuse(copy.deepcopy(stock), include=Layer, recompute=recompute)
-    found = trained(fused, (x, nk.Graph(edge_index, N), e))
+    with running("cpu"):
+        found = trained(fused, (x, nk.Graph(edge_index, N), e))
     assert_accurate(found, trained(stock, (x, edge_index, e)), bound=1e-10)
 
 
@@ -433,6 +434,7 @@ class Keeps(Layer):
         return out, PLACES[self.place][0](self, m.detach() if self.detaches else m)
 
 
+@pytest.mark.sampled
 @both_modes
 @pytest.mark.parametrize("value", VALUES)
 @pytest.mark.parametrize("place", PLACES)
@@ -450,6 +452,7 @@ def reloaded(value):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@pytest.mark.sampled
 @both_modes
 @pytest.mark.parametrize("value", VALUES)
 @pytest.mark.parametrize("place", PLACES)
@@ -466,6 +469,7 @@ def test_copies_of_an_edge_value_that_left_the_call(place, value, detaches, reco
     assert PLACES[place][1](*kept).detach().numpy().shape == (E, C)
 
 
+@pytest.mark.sampled
 @both_modes
 @pytest.mark.parametrize("value", VALUES)
 @pytest.mark.parametrize("place", ["tuple", "dataclass"])
@@ -618,6 +622,17 @@ def test_batch_norm(options, training, recompute):
     assert not (recompute and record.fallbacks)
 
 
+def test_recomputed_batch_norm_keeps_its_digits_far_from_zero():
+    def body(s, x, row, col, e):
+        return total(s.norm(x[row] * e + 1000).tanh(), col)
+
+    stock, args = Layer(body, norm=nn.BatchNorm1d(C)), inputs(dtype=torch.float32)
+    with running("cpu"):
+        found = trained(nk.fuse(copy.deepcopy(stock), include=Layer, recompute=True), args)
+    rounded = trained(copy.deepcopy(stock), args)
+    assert_accurate(found, trained(stock.double(), inputs()), rounded)
+
+
 @pytest.mark.parametrize(
     ("change", "recompute", "words"),
     [
@@ -765,6 +780,7 @@ TOOLS = {
 }
 
 
+@pytest.mark.sampled
 @both_modes
 @pytest.mark.parametrize("tool", TOOLS)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
@@ -784,12 +800,7 @@ def test_containers_may_be_included(recompute):
     agreed(torch.fx.symbolic_trace(Plain()), recompute, include="")
 
 
-@pytest.fixture
-def few_repeats(monkeypatch):
-    monkeypatch.setattr("nasc_kernels.fusion.compare._BUDGET_SECONDS", 0)
-
-
-def test_compare_suggests_the_options_and_takes_them(few_repeats):
+def test_compare_suggests_the_options_and_takes_them():
     model, args = Net(), inputs(dtype=torch.float32)
     advice = " ".join(nk.compare(model, *args).suggestions)
     assert "include=[Plain]" in advice and "recompute=True would save memory in EdgeConv" in advice
@@ -801,7 +812,7 @@ def test_compare_suggests_the_options_and_takes_them(few_repeats):
 
 
 @both_modes
-def test_compare_a_whole_included_model(few_repeats, recompute):
+def test_compare_a_whole_included_model(recompute):
     report = nk.compare(Net(), *inputs(dtype=torch.float32), include=Net, recompute=recompute)
     assert report.is_rounding and report.programs["model"].module == "Net"
     assert not any("include" in each for each in report.suggestions)

@@ -162,6 +162,7 @@ AFTER = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("aggr", ["sum", "max"])
 @pytest.mark.parametrize("trains", ["x", "e", "xew"])
 @pytest.mark.parametrize("name", AFTER)

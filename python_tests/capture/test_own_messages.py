@@ -456,7 +456,10 @@ def test_any_factor_of_a_weighted_row(shape, axis):
             nk.fuse(layer)(x, index, factor)
         return
     expected = with_gradients([layer(x, index, factor)], [x, factor])
-    assert_accurate(with_gradients([nk.fuse(layer)(x, index, factor)], [x, factor]), expected)
+    with nk.record_calls() as record:
+        found = with_gradients([nk.fuse(layer)(x, index, factor)], [x, factor])
+    assert record.fused or not shape.startswith("E") or (shape, axis) == ("E 1 3", 1)
+    assert_accurate(found, expected)
 
 
 class Scores(MessagePassing):

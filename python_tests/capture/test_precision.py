@@ -14,7 +14,7 @@ from torch_geometric.utils import scatter
 import nasc_kernels as nk
 from python_tests import precision
 from python_tests.precision import AUTOCASTS, HALVES, WHOLE, assert_as_precise, operand
-from python_tests.support import explore, on_kernels, small_graph, using
+from python_tests.support import explore, has_gained, on_kernels, small_graph, using
 
 C, NODES = 20, 12
 INDEX = small_graph()
@@ -88,12 +88,14 @@ MESSAGES = {
 
 
 def holds(backend, stock, *args, autocast=None, recompute=False):
+    """The record of the fused calls, which is empty if stock refuses the arguments."""
     fused = nk.fuse(copy.deepcopy(stock), recompute=recompute)
     with nk.record_calls() as record, mock.patch.object(precision, "running", using):
         assert_as_precise(backend, fused, stock, *args, autocast=autocast)
-    return record.fused > 0
+    return record
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", MESSAGES)
 @both_modes
 def test_messages(name, recompute):
@@ -118,7 +120,7 @@ def test_messages(name, recompute):
         "an end twice",
         "a weight, then",
     )
-    assert any(ran) or name.startswith(in_another_order)
+    assert any(each.programs if name.startswith(in_another_order) else each.fused for each in ran)
 
 
 def net(inputs, depth=1, bias=True):
@@ -141,6 +143,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", LAYERS)
 @both_modes
 def test_pygs_layers(name, recompute):
@@ -159,7 +162,7 @@ def test_pygs_layers(name, recompute):
         ran.append(holds("cpu", make(), *args, autocast=draw(AUTOCASTS), recompute=recompute))
 
     explore("cpu", check, 8 if recompute else 15)
-    assert any(ran) or name == "PointNetConv, deep"
+    assert any(has_gained(each) if name == "PointNetConv, deep" else each.fused for each in ran)
 
 
 @on_kernels
@@ -174,9 +177,10 @@ def test_pygs_layers(name, recompute):
 )
 def test_neighbours_far_from_the_origin(backend, name, offset, autocast):
     args = offset + torch.randn(NODES, C) / 10, INDEX, torch.randn(E, C), torch.randn(E, 3)
-    assert holds(backend, Own(MESSAGES[name]), *args, autocast=autocast)
+    assert holds(backend, Own(MESSAGES[name]), *args, autocast=autocast).fused
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("x", "a", "b"),
     [
@@ -192,7 +196,8 @@ def test_neighbours_far_from_the_origin(backend, name, offset, autocast):
 def test_each_factor_meets_the_rows(x, a, b, compiles):
     stock = Factors()
     if not compiles:
-        holds("cpu", stock, x, INDEX, a, b)
+        record = holds("cpu", stock, x, INDEX, a, b)
+        assert record.fused or record.programs
     torch.compiler.reset()
     fused = nk.fuse(copy.deepcopy(stock))
     fused = torch.compile(fused, backend="eager", fullgraph=True) if compiles else fused
@@ -209,7 +214,7 @@ def test_a_share_of_huge_weights():
 
     assert holds(
         "cpu", Own(body), torch.randn(NODES, C), INDEX, torch.ones(E), 60 - torch.rand(E, 3)
-    )
+    ).fused
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])

@@ -107,11 +107,13 @@ def test_other_formats_of_edges(name):
     if isinstance(fused, pyg.MessagePassing):
         formats.append(lambda e: nk.Graph(e, 12))
     for edges in formats:
-        assert_accurate(
-            run(fused, inputs, torch.float64, edges=edges), run(stock, inputs, torch.float64)
-        )
+        with nk.record_calls() as record:
+            found = run(fused, inputs, torch.float64, edges=edges)
+        assert record.fused or name not in FUSED
+        assert_accurate(found, run(stock, inputs, torch.float64))
 
 
+@pytest.mark.sampled(at_most=10)
 @pytest.mark.parametrize("name", sorted(set(FUSED) - {"GMMConv", "GPSConv", "PDNConv"}))
 def test_no_tensor_has_edges_times_channels(name):
     fused, _, inputs = built(name, 40, 20_000, 128)
@@ -194,8 +196,10 @@ def test_attention_weights_are_returned():
     stock, attr = pyg.TransformerConv(WIDTH, 3, heads=2, edge_dim=2), torch.randn(49, 2)
     args = torch.randn(12, WIDTH), small_graph()
     args, keywords = (*args, attr[: args[1].size(1)]), {"return_attention_weights": True}
-    found, expected = (layer(*args, **keywords) for layer in (nk.fuse(copy.deepcopy(stock)), stock))
-    torch.testing.assert_close(found, expected)
+    with nk.record_calls() as record:
+        found = nk.fuse(copy.deepcopy(stock))(*args, **keywords)
+    assert record.fused
+    torch.testing.assert_close(found, stock(*args, **keywords))
 
 
 def test_hops_share_one_preparation(monkeypatch):

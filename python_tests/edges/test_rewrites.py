@@ -82,20 +82,22 @@ def test_stack_of_sums():
     assert applies("stack_of_sums", lambda i, j, e, lin: stacked(i + j + e, i + j + lin(e)), "max")
     assert not applies("stack_of_sums", lambda i, j, e, lin: stacked(i + j, j + i))
     assert not applies("stack_of_sums", lambda i, j, e, lin: stacked(i + j, i - j))
+    assert not applies("stack_of_sums", lambda i, j, e, lin: stacked(i + j, i.add(j, alpha=2)))
 
 
 def test_sum_of_tables():
-    def bonds(rows):
-        kinds = torch.randint(rows, (2, 200))
+    def bonds(*rows, **options):
+        kinds = [torch.randint(count, (200,)) for count in rows]
 
         def messages(i, j, e, lin):
-            first, second = lin(torch.eye(2 * rows, C, dtype=e.dtype)).chunk(2)
-            return (j + (first[kinds[0]] + second[kinds[1]])).relu()
+            first, second = lin(torch.eye(sum(rows), C, dtype=e.dtype)).split(rows)
+            return (j + torch.add(first[kinds[0]], second[kinds[1]], **options)).relu()
 
         return messages
 
-    assert applies("sum_of_tables", bonds(3))
-    assert not applies("sum_of_tables", bonds(10))
+    assert applies("sum_of_tables", bonds(3, 4))
+    assert not applies("sum_of_tables", bonds(10, 10))
+    assert not applies("sum_of_tables", bonds(3, 4, alpha=2))
     assert not applies("sum_of_tables", lambda i, j, e, lin: (i + j).relu())
 
 
@@ -110,10 +112,11 @@ def test_slice_of_cat():
 def test_columns_of_product():
     name = "columns_of_product"
     assert applies(name, lambda i, j, e, lin: lin(j - i)[:, 3:9].sin())
-    assert applies(name, lambda i, j, e, lin: (lin(e) * j[:, :1])[:, ::2].sin())
+    assert applies(name, lambda i, j, e, lin: (lin(e) * j[:, :1])[:, 1::2].sin())
     assert applies(name, lambda i, j, e, lin: (lin(e)[:, None] / 3)[..., 2:].sin())
     assert applies(name, lambda i, j, e, lin: (2 * j / (e * e + 1))[:, :7].sin())
     assert not applies(name, lambda i, j, e, lin: (j * e).sin()[:, 3:9])
+    assert not applies(name, lambda i, j, e, lin: j.div(e, rounding_mode="floor")[:, 3:9].sin())
     assert not applies(name, lambda i, j, e, lin: (j * e * torch.arange(C))[:, 3:9])
     assert not applies(name, lambda i, j, e, lin: (j * e).view(-1, 2, C // 2)[:, 1].sin())
 
@@ -124,6 +127,7 @@ def test_one_of_copies():
 
     assert applies("one_of_copies", lambda i, j, e, lin: copies(j * e)[:, 2] * i)
     assert not applies("one_of_copies", lambda i, j, e, lin: copies(j * e)[:, 1:].sin())
+    assert not applies("one_of_copies", lambda i, j, e, lin: copies(j * e)[:, 2, None].sin())
 
 
 def test_softmax_by_node():

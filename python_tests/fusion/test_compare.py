@@ -10,11 +10,6 @@ from nasc_kernels.runtime.measure import peak_memory
 from python_tests.support import small_graph
 
 
-@pytest.fixture(autouse=True)
-def _few_repeats(monkeypatch):
-    monkeypatch.setattr("nasc_kernels.fusion.compare._BUDGET_SECONDS", 0)
-
-
 class Mixed(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -22,7 +22,6 @@ from python_tests.support import small_graph
 
 @pytest.fixture(autouse=True)
 def _on_the_kernels_and_short(monkeypatch):
-    monkeypatch.setattr("nasc_kernels.fusion.compare._BUDGET_SECONDS", 0)
     monkeypatch.setattr("nasc_kernels.fusion.compare.peak_memory", lambda *_: 1)  # It is slow.
     with nk.use_backend("cpu"):
         yield

@@ -64,6 +64,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.usefixtures("own_product")
 @pytest.mark.parametrize("during", ["forward", "backward"])
 @pytest.mark.parametrize("condition", CONDITIONS)
@@ -132,6 +133,7 @@ def backward_under(how, out, leaves):
         return [forward_ad.unpack_dual(each).tangent for each in found]
 
 
+@pytest.mark.sampled
 @on_backends
 @pytest.mark.usefixtures("own_product")
 @pytest.mark.parametrize("how", ["vmap", "is_grads_batched", "forward-mode AD", "a symbolic zero"])

@@ -75,6 +75,15 @@ def test_what_takes_the_kernels(name, options):
     assert (record.fused, record.fallbacks) == (5, [])
 
 
+@pytest.mark.parametrize("name", ["GCNConv", "GCN2Conv", "GATConv", "GATv2Conv"])
+@pytest.mark.parametrize("sizes", [(12, 50, 6), (2708, 10_556, 16), (2000, 40_000, 1)], ids=str)
+def test_around_loops_and_a_softmax_the_kernels_pay_even_on_a_toy_graph(name, sizes):
+    nodes, edges, width = sizes
+    with nk.record_calls() as record:
+        Square(name, width)(torch.randn(nodes, width), torch.randint(nodes, (2, edges)))
+    assert (record.fused, record.fallbacks) == (1, [])
+
+
 @pytest.mark.parametrize("name", DROP_INS)
 @pytest.mark.parametrize("side", [0, 1])
 @pytest.mark.parametrize("index", [-1, 2000])

@@ -174,6 +174,7 @@ def adjacency(kind, weighted):
     return SparseTensor.from_edge_index(index, values, (12, 12))
 
 
+@pytest.mark.sampled
 @on_kernels
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(

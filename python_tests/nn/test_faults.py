@@ -99,6 +99,7 @@ def test_exp_does_not_overflow(backend, name):
         assert flat(unit(name, backend, att=1.0)(x * 1e4, index)) == [1e4, 2e4, 4e4]
 
 
+@pytest.mark.sampled
 @on_backends
 @each_layer
 @pytest.mark.parametrize("edge", [(3, 0), (0, 3), (-1, 0), (0, 10**12), (2**32, 0)])

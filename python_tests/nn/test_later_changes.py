@@ -120,6 +120,7 @@ def are_same(found, expected):
     return found is not None and all(map(torch.equal, found, expected))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("learned", [True, False])
 @pytest.mark.parametrize("case", CASES)
 def test_later_changes_reach_only_the_gradients_that_they_reach_in_stock(

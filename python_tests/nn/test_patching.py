@@ -18,7 +18,6 @@ each_twin = pytest.mark.parametrize("name", STOCK)
 
 @pytest.fixture(autouse=True)
 def _patched(monkeypatch):
-    monkeypatch.setattr("nasc_kernels.fusion.compare._BUDGET_SECONDS", 0)
     for name in STOCK:
         for home in (pyg, pyg.conv):
             monkeypatch.setattr(home, name, getattr(nk.nn, name))

@@ -86,6 +86,7 @@ def test_an_offset_does_not_multiply_the_softmaxs_rounding(name, nodes, edges, b
     assert all(p.grad.abs().max() < 1e-5 for n, p in fused.named_parameters() if "att" in n)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "sizes", "options"),
     [

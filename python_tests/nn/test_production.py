@@ -122,6 +122,7 @@ def test_script_of_a_layer_by_itself(name):
     assert_holds_on_other_graphs(lambda *args: step(torch.jit.script(conv), *args), conv)
 
 
+@pytest.mark.sampled(at_most=4)
 # The newer exporter fails on the stock GAT with loops too.
 @pytest.mark.parametrize(
     ("name", "dynamo"),

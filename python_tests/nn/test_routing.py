@@ -38,6 +38,16 @@ def inputs():
     return torch.randn(12, 6), small_graph()
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_toy_graphs_take_the_kernels_in_tests_that_do_not_ask_for_the_costs(name):
+    """Or the patch in conftest.py misses a size gate, and such tests compare PyG with itself."""
+    layer, sparse = Square(name, 1), (torch.randn(2000, 1), torch.randint(2000, (2, 500)))
+    with nk.record_calls() as record:
+        Square(name)(*inputs())
+        layer(*sparse)
+    assert (record.fused, record.fallbacks) == (2, [])
+
+
 @pytest.mark.parametrize("name", DROP_INS)
 def test_other_aggregations(name, any_size):
     Square(name).stock()  # PyG generates a class's code for whichever `aggr` it meets first.
@@ -47,15 +57,13 @@ def test_other_aggregations(name, any_size):
     if name == "SAGEConv":  # Only its messages are plain copies, which every route rounds alike.
         assert (record.fused, record.fallbacks) == (2, [])
     else:
-        assert ("takes sum" if name == "GATv2Conv" else "compares messages") in record.fallbacks[0]
+        assert "compares messages" in record.fallbacks[0]
     assert_accurate(found, layer_results(layer.stock(), args))
     layer = Square(name, aggr="mul")
     with nk.record_calls() as record:
         torch.testing.assert_close(layer(*args), layer.stock()(*args))
-    assert (
-        record.fused == 0
-        and ("takes sum" if name == "GATv2Conv" else "scatter_reduce_ is") in record.fallbacks[-1]
-    )
+    assert record.fused == (name == "GATv2Conv")  # A kernel makes its weights.
+    assert "scatter_reduce_ is" in record.fallbacks[-1]
 
 
 @pytest.mark.parametrize("name", ["GCNConv", "GCN2Conv", "NASCConv"])

@@ -125,6 +125,7 @@ def test_unfuse_leads_to_torchscript_and_to_a_pickle_without_us():
     torch.testing.assert_close(torch.jit.script(conv)(*args), expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dataset", ["generated", "Cora"])
 @pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT", "GATv2"])
 def test_fifty_steps_follow_the_stock_loss_curve(kind, dataset, request):

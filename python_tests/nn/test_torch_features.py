@@ -51,6 +51,7 @@ def with_edge_data(name):
     return Square(name, **options), inputs
 
 
+@pytest.mark.sampled
 @each_layer
 @pytest.mark.parametrize("edge_data", [False, True])
 def test_compiles_once_for_all_sizes(name, edge_data):
@@ -80,6 +81,7 @@ def test_the_one_kernel_layer_compiled_and_checkpointed(name, one_kernel_calls):
     assert one_kernel_calls[2:] == ["layer", "layer", "layer_backward"]
 
 
+@pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize(
     ("name", "options", "keywords"),
     [

@@ -122,6 +122,7 @@ def test_the_edges_are_swept_once_where_the_aggregate_is_shared(name, neighbors,
     assert (record.fused - (neighbors == "own"), record.fallbacks) == (calls, [])  # Less the mix.
 
 
+@pytest.mark.sampled(at_most=3)
 @pytest.mark.parametrize("is_fused", [True, False])
 @pytest.mark.parametrize(
     ("name", "neighbors"),

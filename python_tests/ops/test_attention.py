@@ -76,8 +76,9 @@ def test_gat_values_and_gradients(backend):
 @on_backends
 @pytest.mark.parametrize("scale", [10, 100, 10_000])
 def test_large_scores(backend, scale):
-    x_src, x_dst, att, bias = gatv2_tensors(100, 100, (4, 16))
-    pair = gatv2_pair(small_graph(100, 1000), 100)
+    nodes = 20 if backend == "triton" else 100  # Its interpreter is slow.
+    x_src, x_dst, att, bias = gatv2_tensors(nodes, nodes, (4, 16))
+    pair = gatv2_pair(small_graph(nodes, 10 * nodes), nodes)
     assert_parity(backend, *pair, [x_src * scale, x_dst * scale, att, bias])
 
 

@@ -81,7 +81,7 @@ def any_tensor(draw):
     return torch.randint(draw(st.sampled_from([0, -1])), 14, shape, generator=generator).to(dtype)
 
 
-@settings(max_examples=600 * THOROUGHNESS)
+@settings(max_examples=int(600 * THOROUGHNESS))
 @given(st.sampled_from(list(VALID)[:-1]), st.data())
 def test_arbitrary_tensors_work_or_are_refused_by_name(function, data):
     arguments = VALID[function].copy()

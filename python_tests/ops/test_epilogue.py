@@ -13,6 +13,7 @@ from python_tests.support import (
     largest,
     on_backends,
     results,
+    running,
 )
 
 
@@ -33,7 +34,7 @@ def test_values_and_gradients_with_the_references_mask(backend):
             return epilogue(y, relu=relu, dropout=p, addend=addend if summed else None)
 
         tensors = [torch.randn(shape), torch.randn(shape)]
-        with nk.use_backend(backend):
+        with running(backend):
             found = results(fused, tensors, device=device)
         assert_accurate(found, results(unfused, tensors, torch.float64))
 

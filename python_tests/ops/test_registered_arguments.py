@@ -71,6 +71,7 @@ def moved(value, device):
     return value.detach().to(device) if isinstance(value, torch.Tensor) else value
 
 
+@pytest.mark.sampled
 @on_kernels
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("case", CALLS)

@@ -13,6 +13,7 @@ pytestmark = [
 both_scores = pytest.mark.parametrize("v2", [True, False], ids=["gatv2", "gat"])
 
 
+@pytest.mark.sampled
 @both_scores
 @pytest.mark.parametrize(("heads", "channels"), [(1, 1), (3, 47), (8, 8), (2, 100)])
 def test_any_shape(v2, heads, channels):
@@ -44,6 +45,7 @@ def test_one_option(options):
     assert_matches_reference(cases.attention(cases.hub_graph(), 2, 3, **options))
 
 
+@pytest.mark.sampled
 @both_scores
 @pytest.mark.parametrize(
     ("dtype", "out_dtype"), [(torch.bfloat16, torch.float32), (torch.float16, torch.float16)]
@@ -81,6 +83,7 @@ def test_dropout_of_ids_past_two_to_the_32():
     assert_matches_reference(cases.attention(graph, 2, 3, p=0.5))
 
 
+@pytest.mark.sampled
 @both_scores
 @pytest.mark.parametrize(("rows", "cols"), [(0, 0), (0, 3), (3, 0), (3, 3)])
 def test_no_edges(v2, rows, cols):
@@ -89,6 +92,7 @@ def test_no_edges(v2, rows, cols):
     assert_matches_reference(cases.attention(graph, 2, 3, v2=v2, edge=edge, p=0.5, extras=True))
 
 
+@pytest.mark.sampled
 @both_scores
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_what_no_edge_reads_does_no_harm(v2, value):
@@ -128,6 +132,7 @@ def test_a_program_sums_parameter_gradients_over_several_tiles(monkeypatch):
     assert_matches_reference(cases.attention(cases.hub_graph(13, 300, 60), 2, 3, edge=2))
 
 
+@pytest.mark.sampled
 @both_scores
 @pytest.mark.parametrize(
     ("heads", "channels", "dtype"), [(1, 7, torch.float32), (3, 10, torch.float16)]

@@ -7,7 +7,7 @@ from torch_geometric.utils import remove_self_loops, to_torch_csr_tensor
 
 import nasc_kernels as nk
 from bench.gpu.kernels.support import INTERPRETED
-from nasc_kernels.backends.triton import small
+from nasc_kernels.backends.triton import small, tiles
 from nasc_kernels.graph import matrix
 from nasc_kernels.graph.graph import moved
 from nasc_kernels.train import NeighborSampler
@@ -27,6 +27,13 @@ LAYERS = {
 @pytest.fixture(autouse=True)
 def _as_if_large(monkeypatch):
     monkeypatch.setattr(small, "MAX_PLACES", 0)
+
+
+@pytest.fixture(autouse=True)
+def _wide_tiles():
+    """They make the interpreter faster, and change no count of launches."""
+    with tiles.use_table(tiles.changed(lanes=4096, edges=2)):
+        yield
 
 
 def edges():
@@ -91,6 +98,7 @@ def test_edges_that_torch_has_written_to_are_not_compared_first():
     assert step(conv, index.copy_(edges())).waits == 1
 
 
+@pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_small_graph_is_prepared_in_one_launch_a_direction(name, monkeypatch):
     monkeypatch.undo()
@@ -106,6 +114,7 @@ def test_only_the_side_with_a_hub_is_merged():
     assert (work.operations["merge"], work.waits) == (1, 1)
 
 
+@pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize("name", LAYERS)
 def test_sorted_edges_are_not_sorted_again(name):
     index = edges()
@@ -127,6 +136,7 @@ def test_three_layers_in_inference_mode_share_one_preparation(name):
     assert (ours["_survey_kernel"], ours["sort"]) == (1, 1) and ours.total() < infer(pyg).total()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("gcn_norm", [False, True])
 @pytest.mark.parametrize("fanout", [[15, 10, 5], [-1]])
 def test_the_sampler(fanout, gcn_norm):
@@ -137,6 +147,7 @@ def test_the_sampler(fanout, gcn_norm):
     assert work.operations.total() <= 298 // 3 and work.waits == len(fanout), work.operations
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("drawn", ["on the device", "on the host"])
 @pytest.mark.parametrize("name", ["SAGEConv", "GATv2Conv", "NASCConv"])
 def test_a_sampled_block_is_not_checked_and_is_sorted_only_for_backward(name, drawn):

@@ -8,12 +8,17 @@ import sys
 import pytest
 
 TARGETS = ["sm_80", "sm_90", "gfx942"]
+EVERY_KERNEL = ["fp32", "edge_options", "message_forms", "preparation"]
+
+
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 @pytest.fixture(scope="module")
 def compile_offline(pytestconfig):
-    def run(suites, targets=TARGETS):
-        jobs = [f"{target}:{suite}" for target in targets for suite in suites]
+    def run(suites, target):
+        jobs = [f"{target}:{suite}" for suite in suites]
         result = subprocess.run(
             [sys.executable, "-m", "python_tests.backends.triton.offline", *jobs],
             cwd=pytestconfig.rootpath,
@@ -27,21 +32,24 @@ def compile_offline(pytestconfig):
     return run
 
 
-@pytest.fixture(scope="module")
-def report(compile_offline):
-    return compile_offline(["fp32", "bf16", "edge_options", "message_forms", "preparation"])
+@pytest.mark.parametrize("target", ["sm_90", thorough("sm_80"), thorough("gfx942")])
+def test_every_kernel_is_launched(compile_offline, target):
+    report = compile_offline(EVERY_KERNEL, target)
+    names = {kernel["name"] for kernels in report["kernels"].values() for kernel in kernels}
+    assert sorted(names) == report["entries"]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_is_launched(report, target):
-    jobs = [kernels for job, kernels in report["kernels"].items() if job.startswith(target)]
-    assert sorted({kernel["name"] for kernels in jobs for kernel in kernels}) == report["entries"]
-
-
-@pytest.mark.parametrize("suite", ["fp32", "bf16"])
-@pytest.mark.parametrize("target", TARGETS)
-def test_no_spills_and_wide_loads(report, target, suite):
-    for kernel in report["kernels"][f"{target}:{suite}"]:
+@pytest.mark.parametrize(
+    ("target", "suite"),
+    [
+        *[("sm_90", "fp32"), thorough("sm_80", "fp32"), thorough("gfx942", "fp32")],
+        *[thorough("sm_90", "bf16"), thorough("sm_80", "bf16"), ("gfx942", "bf16")],
+    ],
+)
+def test_no_spills_and_wide_loads(compile_offline, target, suite):
+    (kernels,) = compile_offline([suite], target)["kernels"].values()
+    assert kernels
+    for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
         if not kernel["merge"]:  # A merge reads fp32 pieces, and sizes its tile for them.
             assert kernel["wide_loads"] > 0 and min(kernel["feature_load_bits"]) >= 128, kernel
@@ -51,7 +59,7 @@ def test_no_spills_and_wide_loads(report, target, suite):
 @pytest.mark.parametrize("target", TARGETS)
 def test_other_options_and_widths(compile_offline, target):
     suites = ["other_options", "odd_widths", "widths", "dot_widths"]
-    for kernels in compile_offline(suites, [target])["kernels"].values():
+    for kernels in compile_offline(suites, target)["kernels"].values():
         assert kernels and all(kernel["registers"] > 0 for kernel in kernels)
         assert [kernel for kernel in kernels if kernel["spilled"]] == []
 

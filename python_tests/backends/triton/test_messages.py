@@ -7,6 +7,7 @@ from bench.gpu.kernels.parity import assert_matches_reference
 pytestmark = pytest.mark.usefixtures("few_programs")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("extreme", [0, 1, -1])
 @pytest.mark.parametrize(
     ("heads", "channels", "act", "gate", "edge"),

@@ -17,6 +17,7 @@ from python_tests.support import explore, graphs
 pytestmark = pytest.mark.usefixtures("small_hubs")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sizes", [None, (40, 40)])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize("count", [0, 1, 600])
@@ -95,6 +96,7 @@ def test_nodes_that_share_a_counter_still_bound_the_longest_row(monkeypatch):
         assert found.cuts.by_side[side] >= (degrees // 6).sum()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("position", [0, 1500, -1])
 def test_any_one_changed_element_is_found_in_its_own_pair(position, dtype, monkeypatch):
@@ -112,6 +114,7 @@ def test_any_one_changed_element_is_found_in_its_own_pair(position, dtype, monke
     assert kernels.same_contents([(edges[:, :0], edges[:, :0])]) == [True]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sym, mean", [(True, False), (False, True), (True, True)])
 @pytest.mark.parametrize("sizes", [(150, 150), (150, 90)])
 def test_a_small_graph_gets_the_same_bits_as_by_sorting(sizes, sym, mean, monkeypatch):

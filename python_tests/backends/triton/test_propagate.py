@@ -10,18 +10,21 @@ WIDTHS = [1, 47, 100, 716, 2048]
 BUILDERS = [cases.propagate, cases.propagate_mix, cases.edge_dot]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("build", BUILDERS)
 def test_any_width(build, width):
     assert_matches_reference(build(cases.hub_graph(), width))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("build", BUILDERS)
 def test_half_precision(build, dtype):
     assert_matches_reference(build(cases.hub_graph(), 24, dtype))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "out_dtype"), [(torch.bfloat16, torch.float32), (torch.float32, torch.float16)]
@@ -46,12 +49,14 @@ def test_reused_buffer_may_start_with_the_addend():
     assert torch.equal(buffer, expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("rows", "cols"), [(0, 0), (0, 3), (3, 0), (3, 3)])
 @pytest.mark.parametrize("build", BUILDERS)
 def test_no_edges(build, rows, cols):
     assert_matches_reference(build(cases.patterns([], [], rows, cols), 5))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("build", [cases.propagate, cases.edge_dot])
 def test_a_bad_source_reaches_only_its_targets(build, value):
@@ -78,6 +83,7 @@ def test_a_row_past_element_two_to_the_31():
     assert torch.equal(kernels.propagate(csr, None, x, x.dtype)[0], x[last])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("width", [3, 47, 4099])
 @pytest.mark.parametrize("build", BUILDERS)
 @pytest.mark.usefixtures("always_padded")

@@ -26,6 +26,7 @@ def triples(blocks, layer):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("gcn_norm", [False, True])
 @pytest.mark.parametrize("fanout", [-1, 10**12])
 @pytest.mark.parametrize("seeds", [[77, 3, 149], []])
@@ -54,6 +55,7 @@ def test_blocks_hold_distinct_edges_of_the_graph_up_to_the_fanout():
         )
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize(
     ("degree", "fanout", "gcn_norm"), [(7, 3, False), (5, 4, True), (2, 1, False)]
 )
