@@ -13,7 +13,6 @@ from python_tests.support import (
     largest,
     on_backends,
     results,
-    running,
 )
 
 
@@ -34,7 +33,7 @@ def test_values_and_gradients_with_the_references_mask(backend):
             return epilogue(y, relu=relu, dropout=p, addend=addend if summed else None)
 
         tensors = [torch.randn(shape), torch.randn(shape)]
-        with running(backend):
+        with nk.use_backend(backend):
             found = results(fused, tensors, device=device)
         assert_accurate(found, results(unfused, tensors, torch.float64))
 
