@@ -158,12 +158,13 @@ AFTER = {
     "joined": lambda s, i, j, e, w: s.two(torch.cat([j, e], 1)).relu(),
     "shift": lambda s, i, j, e, w: (j - i + s.scale).sigmoid(),
     "dot": lambda s, i, j, e, w: j * (i * j).sum(1, keepdim=True),
+    "dot by head": lambda s, i, j, e, w: (i.view(-1, 2, 10) * j.view(-1, 2, 10)).sum(2),
+    "a view's square": lambda s, i, j, e, w: j.view(-1, 2, 10).square().flatten(1) * w[:, :1],
     "custom": lambda s, i, j, e, w: Cube.apply(j + e),
 }
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("aggr", ["sum", "max"])
+@pytest.mark.parametrize("aggr", ["sum", pytest.param("max", marks=pytest.mark.sampled)])
 @pytest.mark.parametrize("trains", ["x", "e", "xew"])
 @pytest.mark.parametrize("name", AFTER)
 def test_a_change_before_backward(name, trains, aggr):

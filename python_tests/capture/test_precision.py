@@ -207,6 +207,15 @@ def test_each_factor_meets_the_rows(x, a, b, compiles):
     assert (found - expected).abs().max() <= 4 * torch.finfo(x.dtype).eps * expected.abs().max()
 
 
+def test_a_map_that_cancels_the_messages_offset_in_half_precision():
+    """The map is made after the sum, which must not be rounded before it."""
+    stock = Own(lambda s, i, j, e, w: s.lin((j + e).relu()))
+    stock.lin.weight.data[:, C // 2 :] = -stock.lin.weight.data[:, : C // 2]
+    x, e = torch.zeros(NODES, C).bfloat16(), (100 + torch.randn(E, C)).bfloat16()
+    record = holds("cpu", stock.bfloat16(), x, INDEX, e, torch.ones(E))
+    assert "linear_after_sum" in record.programs[0].rewrites
+
+
 def test_a_share_of_huge_weights():
     def body(s, i, j, e, w):
         a = w[:, :1].exp()

@@ -107,6 +107,9 @@ def test_slice_of_cat():
 
     assert applies("slice_of_cat", lambda i, j, e, lin: lin(towers(i, j)[:, 1]).relu())
     assert not applies("slice_of_cat", lambda i, j, e, lin: towers(i, j)[:, :, 5:].relu())
+    assert not applies(
+        "slice_of_cat", lambda i, j, e, lin: torch.cat([i[:, None], j[:, None]], 1)[:, 1].sin()
+    )
 
 
 def test_columns_of_product():

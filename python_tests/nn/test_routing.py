@@ -89,6 +89,20 @@ def test_hooks_fire_and_their_removal_restores_the_kernel(name, step):
 
 
 @each_layer
+def test_a_hook_on_the_aggregation_fires(name):
+    layer = Square(name)
+    stock = layer.stock()
+    for model in (stock, layer):
+        model.conv.aggr_module.register_forward_hook(lambda module, args, out: out * 2)
+    assert_falls_back("aggr_module", layer, stock, *inputs())
+
+
+def test_nodes_in_the_columns():
+    layer = Square("SAGEConv", 12, node_dim=1)
+    assert_falls_back("node_dim is 1", layer, layer.stock(), torch.randn(12, 12), small_graph())
+
+
+@each_layer
 def test_an_override_on_the_instance(name):
     layer = Square(name)
     stock = layer.stock()
