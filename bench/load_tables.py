@@ -1,9 +1,9 @@
-"""Time `nasc-train`'s loading of generated tables, each size in a process of its own.
+"""Time `nasc-train`'s loading of generated tables, each shape in a process of its own.
 
-python bench/load_tables.py [NODES ...]
+python bench/load_tables.py [NODESxCOLUMNSxLINKS ...]
 
-There are 20 weighted links a node. A node has an id of 18 characters, three columns of numbers, one
-of categories, one of names and a label. The peak memory includes Python's and torch's own.
+A node has an id of 18 characters, a name, a category, a label, and so many columns of numbers. The
+links are weighted. The time is the CPU's, and the peak memory includes Python's and torch's own.
 """
 
 import multiprocessing
@@ -13,43 +13,53 @@ import tempfile
 import time
 from pathlib import Path
 
-import duckdb
+import numpy as np
 
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.preparation import Preparation
 from nasc_kernels.train.data.problem import prepare
 from nasc_kernels.train.data.tables.graph import Roles, Tables, load_for_training
 
-
-def write(tables: Tables, size: int) -> None:
-    duckdb.execute("SET enable_progress_bar = false")
-    duckdb.execute("CREATE OR REPLACE MACRO id(n) AS printf('customer-%09d', n)")
-    duckdb.sql(
-        f"""SELECT id(i), 18 + i % 60 AS age, round(random(), 4) AS a, round(random(), 4) AS b,
-        'city ' || hash(i) % 20 AS city, 'name ' || i AS name, hash(-i) % 2 AS y
-        FROM range({size}) r(i)"""
-    ).write_csv(str(tables.nodes))
-    duckdb.sql(
-        f"""SELECT id(hash(i) % {size}) AS source, id(hash(-i) % {size}) AS target,
-        round(9 * random(), 2) AS weight FROM range({20 * size}) r(i)"""
-    ).write_csv(str(tables.links))
+SHAPES = (
+    *("25000x3x500000", "250000x3x5000000"),  # Long links.
+    *("10000x10x1000", "100000x10x1000"),  # Long nodes.
+    *("100x1000x1000", "1000x1000x1000", "200x4990x1000"),  # Wide nodes.
+)
 
 
-def load(tables: Tables, size: int) -> None:
-    start, settings = time.perf_counter(), Settings(edges="undirected")
+def write(tables: Tables, nodes: int, columns: int, links: int) -> None:
+    random = np.random.default_rng(0)
+    ids = [f"customer-{node:09d}" for node in range(nodes)]
+    with tables.nodes.open("w") as file:
+        print("id,name,city,y", *(f"x{at}" for at in range(columns)), sep=",", file=file)
+        for node, numbers in enumerate(random.random((nodes, columns)).round(6)):
+            cells = ids[node], f"name {node}", f"city {node % 20}", node % 3, *numbers.tolist()
+            file.write(",".join(map(str, cells)) + "\n")
+    with tables.links.open("w") as file:
+        file.write("source,target,weight\n")
+        drawn = zip(*random.integers(nodes, size=(3, links)).tolist(), strict=True)
+        file.writelines(f"{ids[a]},{ids[b]},{weight % 900 / 100}\n" for a, b, weight in drawn)
+
+
+def load(tables: Tables, nodes: int, columns: int, links: int) -> None:
+    start, settings = time.process_time(), Settings(edges="undirected")
     data = load_for_training(tables, Roles("y"), settings)
-    Preparation.of(data, prepare(data, settings), False)
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(f"{size:,} nodes, {20 * size:,} links: {seconds:.1f} s, {peak / 1e6 * 1.024:.2f} GB")
+    Preparation.of(data, prepare(data, settings))
+    seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    cells = nodes * (columns + 4) + links * 3
+    print(
+        f"{nodes:,} nodes, {columns:,} numbers each, {links:,} links: {seconds:.2f} s, "
+        f"{1e6 * seconds / cells:.1f} µs a cell, {peak / 1e6 * 1.024:.2f} GB",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
-    for size in map(int, sys.argv[1:] or (250_000, 1_000_000)):
+    for shape in sys.argv[1:] or SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             tables = Tables(Path(folder, "nodes.csv"), Path(folder, "links.csv"))
             for step in (write, load):
-                process = multiprocessing.get_context("spawn").Process(
-                    None, step, args=(tables, size)
-                )
+                arguments = tables, *map(int, shape.split("x"))
+                process = multiprocessing.get_context("fork").Process(None, step, args=arguments)
                 process.start()
                 process.join()

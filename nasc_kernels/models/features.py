@@ -79,6 +79,18 @@ class SparseFeatures:
         rowptr, entries = spans(starts, self._rowptr[1:][nodes] - starts)
         return self._like(rowptr, self._col[entries], self._values[entries])
 
+    def with_columns(self, columns: Tensor) -> SparseFeatures:
+        """These features, followed by the dense `[nodes, count]` ones."""
+        (size, width), count = self.shape, columns.size(1)
+        rowptr = self._rowptr + count * torch.arange(size + 1, device=self.device)
+        places = rowptr[1:, None] + torch.arange(-count, 0, device=self.device)
+        is_old = torch.ones(len(self._col) + size * count, dtype=torch.bool, device=self.device)
+        is_old[places] = False
+        col, values = self._col.new_empty(len(is_old)), self._values.new_empty(len(is_old))
+        col[is_old], col[places] = self._col, torch.arange(width, width + count).to(col)
+        values[is_old], values[places] = self._values, columns.to(values)
+        return object.__new__(SparseFeatures)._fill(rowptr, col, values, width + count)
+
     def __repr__(self) -> str:
         return f"SparseFeatures(shape={self.shape}, non_zeros={self._values.numel()})"
 

@@ -104,11 +104,17 @@ class NASC(Stack):
     ) -> list[Tensor]:
         """Each layer's α, as its `return_alpha` gives it, for the arguments of `forward`."""
         contexts = self._contexts(edge_index, edge_weight, edge_attr, batch, batch_size)
-        hidden, found = self._embed(x), []
+        hidden, found = self.run_input(x), []
         for index, context in enumerate(contexts):
             hidden, alpha = self._call(index, hidden, context, return_alpha=True)
             found.append(alpha)
         return found
+
+    def layer_with_alpha(
+        self, index: int, x: Tensor, edges: Edges, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The result of `run_layer`, and that layer's α."""
+        return self._call(index, x, Context(edges, weight), return_alpha=True)
 
     def _layer(self, index: int, x: Tensor, x_0: Tensor | None, context: Context) -> Tensor:
         return self._call(index, x, context)

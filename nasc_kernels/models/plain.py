@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -101,6 +102,13 @@ class _Plain(Stack):
         super().reset_parameters()
         if not is_lazy(weight := self.lin_in.get_parameter("weight")):
             glorot(weight)
+
+    def without_normalizing(self) -> Stack:
+        model: Any = copy.deepcopy(self)
+        model.normalize = False
+        for conv in model.convs:
+            conv.kind = Neighbours(None, False, False)
+        return model
 
     def _layer(self, index: int, x: Tensor, x_0: Tensor | None, context: Context) -> Tensor:
         x = self.convs[index](x, context.edges, context.weight)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ class Context(NamedTuple):
 class Stack(Module):
     """A model in stages, so that inference can run one layer at a time over all nodes."""
 
-    _keeps_initial = False  # Whether the layers read the input layer's output, x_0.
+    keeps_initial = False  # Whether the layers read the input layer's output, x_0.
     _head_convs = 0  # How many of the last graph layers come after the embeddings.
 
     hidden_channels: int
@@ -116,9 +117,31 @@ class Stack(Module):
         contexts = self._contexts(edge_index, edge_weight, edge_attr, batch, batch_size)
         return self._through(x, contexts[: len(contexts) - self._head_convs])
 
+    @property
+    def embedding_layer(self) -> int:
+        """The index of the graph layer whose result `embed` gives."""
+        return len(self.convs) - 1 - self._head_convs
+
+    def run_input(self, x: Features) -> Tensor:
+        """The first stage, which treats each node alone. Its result is x_0."""
+        return self.act_in(self.lin_in(x))
+
+    def run_layer(
+        self, index: int, x: Tensor, x_0: Tensor | None, edges: Edges, weight: Tensor | None
+    ) -> Tensor:
+        """One graph layer. `x_0` has the targets' rows, if the model `keeps_initial`."""
+        return self._layer(index, x, x_0, Context(edges, weight))
+
+    def without_normalizing(self) -> Stack:
+        """A copy of a model of GCN layers that takes the edge weights for the normalised matrix."""
+        model: Any = copy.deepcopy(self)
+        for conv in model.convs:
+            conv.normalize = False
+        return model
+
     def _through(self, x: Features, contexts: Sequence[Context]) -> Tensor:
-        hidden = self._embed(x)
-        x_0 = hidden if self._keeps_initial else None
+        hidden = self.run_input(x)
+        x_0 = hidden if self.keeps_initial else None
         for index, context in enumerate(contexts):
             hidden = self._layer(index, hidden, x_0, context)
         return hidden
@@ -151,9 +174,6 @@ class Stack(Module):
     def _takes_edge_attr(self) -> bool:
         return getattr(self, "edge_dim", None) is not None
 
-    def _embed(self, x: Features) -> Tensor:
-        return self.act_in(self.lin_in(x))
-
     def _layer(self, index: int, x: Tensor, x_0: Tensor | None, context: Context) -> Tensor:
         raise NotImplementedError
 
@@ -161,7 +181,7 @@ class Stack(Module):
 class InitialResidualStack(Stack):
     """Dropout, linear, act (giving x_0); per layer dropout, the layer, act; dropout, linear."""
 
-    _keeps_initial = True
+    keeps_initial = True
 
     def __init__(
         self,

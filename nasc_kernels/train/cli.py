@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
@@ -20,14 +21,19 @@ from nasc_kernels.train.data.files import Contents, load_file
 from nasc_kernels.train.data.identity import digest
 from nasc_kernels.train.data.preparation import Preparation
 from nasc_kernels.train.data.problem import Problem, prepare
-from nasc_kernels.train.data.tables.graph import Roles, load_for_training
+from nasc_kernels.train.data.tables.graph import (
+    load_for_prediction,
+    load_for_training,
+    with_parts,
+    without_links,
+)
 from nasc_kernels.train.errors import InputError
-from nasc_kernels.train.loop import checkpoint, resume
+from nasc_kernels.train.loop import checkpoint, judging, resume
 from nasc_kernels.train.loop.experiment import Experiment
 from nasc_kernels.train.loop.feeds import Feed, make_feed
 from nasc_kernels.train.loop.ranks import Ranks, join
 from nasc_kernels.train.loop.search import KeptScores, Search
-from nasc_kernels.train.outputs import check_outputs, replacing
+from nasc_kernels.train.outputs import check_kind, check_outputs, replacing
 from nasc_kernels.train.overview import overview
 from nasc_kernels.train.terminal import run_command
 
@@ -59,10 +65,10 @@ def _train(args: Namespace, ranks: Ranks) -> None:
     else:
         settings = resume.settings_of(stored, given, args.checkpoint)
 
-    contents = _load(args, dataset, settings, ranks)
-    literal = stored is not None and resume.is_literal(stored)
-    problem = prepare(contents, settings, literal)
-    preparation = Preparation.of(contents, problem, literal)
+    kept = None if stored is None else Preparation.from_dict(stored["preparation"])
+    contents = _load(args, dataset, settings, ranks, kept)
+    problem = prepare(contents, settings, None if kept is None else kept.task)
+    preparation = Preparation.of(contents, problem)
     total = settings.runs or problem.num_splits
     if stored is not None:
         resume.check_data(stored, name, problem, preparation, args.checkpoint)
@@ -72,11 +78,13 @@ def _train(args: Namespace, ranks: Ranks) -> None:
     if args.search and stored is None:
         settings = _searched(args, contents, settings, ranks)
         problem = prepare(contents, settings)
-    del contents
+    bare = without_links(contents) if args.nodes else None
+    unlinked = None if bare is None else prepare(bare, settings, problem.task)
+    del contents, bare
 
     feed = make_feed(problem, settings, ranks.device, args.data_on_device)
     experiment = Experiment(
-        name, settings, problem, preparation, feed, ranks, args.checkpoint, args.quiet
+        name, settings, problem, preparation, feed, ranks, args.checkpoint, args.quiet, unlinked
     )
     summary = experiment.train(stored)
     if ranks.is_first:
@@ -96,6 +104,8 @@ def _open_outputs(args: Namespace) -> checkpoint.Stored | None:
         curves.check_drawable(args.plot)
     outputs = {"--checkpoint": args.checkpoint, "--json": args.json, "--plot": args.plot}
     check_outputs(outputs | {"--search": _search_file(args)}, flags.input_files(args))
+    check_kind(args.json, "--json", _is_report)
+    check_kind(args.plot, "--plot", curves.is_plot)
     if args.checkpoint is None or not args.checkpoint.exists():
         if args.resume:
             _say(args, f"there is no checkpoint {args.checkpoint} yet, so training starts afresh")
@@ -105,20 +115,33 @@ def _open_outputs(args: Namespace) -> checkpoint.Stored | None:
     return checkpoint.load(args.checkpoint)
 
 
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return re.match(rb'{\s*"format_version": \d+,\s*"model":', file.read(100)) is not None
+
+
 def _search_file(args: Namespace) -> Path | None:
     if args.search and args.checkpoint is not None and args.checkpoint.name:
         return args.checkpoint.with_suffix(".search.json")
     return None
 
 
-def _load(args: Namespace, dataset: str | None, settings: Settings, ranks: Ranks) -> Contents:
+def _load(
+    args: Namespace, dataset: str | None, settings: Settings, ranks: Ranks, kept: Preparation | None
+) -> Contents:
     def load() -> Contents:
         if dataset is not None:
             return load_named(dataset, args.root, settings.split)
         if args.data is not None:
             return load_file(args.data)
-        roles = Roles(args.label, args.split_column, args.ignore or (), args.categorical or ())
-        return load_for_training(flags.tables_of(args), roles, settings)
+        tables = flags.tables_of(args)
+        if kept is None or kept.layout is None or kept.layout.structure == "degrees":
+            return load_for_training(tables, flags.roles_of(args), settings)
+        # No new training gives this layout, so it is applied as the checkpoint has it.
+        data = load_for_prediction(tables, kept.layout, settings, kept.class_names)
+        if kept.parts is None or len(kept.parts) != len(data.y):
+            raise resume.other_data(args.nodes.name, args.checkpoint)
+        return with_parts(data, data.y, kept.class_names, kept.parts)
 
     # Loaders download and write a cache, so processes that may share a folder take turns:
     # the first of all, then the first of each other machine, then the rest.
@@ -166,14 +189,16 @@ def _report(
     args: Namespace, done: Experiment, summary: dict[str, Any], paper: float | None
 ) -> None:
     """The summary is printed even if a file cannot be written."""
-    settings, metric, count = done.settings, done.problem.task.metric, len(summary["runs"])
-    title, digits = f"{settings.model} on {done.dataset}", 4 if metric == "mae" else 2
+    settings, task, count = done.settings, done.problem.task, len(summary["runs"])
+    title, metric = f"{settings.model} on {done.dataset}", task.metric
+    names = done.preparation.class_names
     report = {
         "format_version": JSON_VERSION,
         "model": settings.model,
         "dataset": done.dataset,
         "metric": metric,
         "paper": paper,
+        "class_names": names,
         **summary,
         "settings": settings.as_dict(),
         "device": done.ranks.device.type,
@@ -187,8 +212,12 @@ def _report(
         if args.plot is not None:
             curves.draw(args.plot, title, metric, summary["runs"], done.curves)
     finally:
+        if "baselines" in summary:
+            _say(args, "\n".join(judging.report(task, summary, names)))
+            if (verdict := judging.verdict(task, summary)) is not None:
+                warnings.warn(verdict, stacklevel=1) if args.quiet else print(verdict)
         print(
-            f"{title}: test {metric} {summary['test_mean']:.{digits}f} "
-            f"± {summary['test_std']:.{digits}f} over {count} run{'s' * (count > 1)}"
+            f"{title}: test {metric} {task.shown(summary['test_mean'])} "
+            f"± {task.shown(summary['test_std'])} over {count} run{'s' * (count > 1)}"
             + ("" if paper is None else f" (paper: {paper})")
         )

@@ -21,6 +21,13 @@ def check_drawable(path: Path) -> None:
         raise InputError("--plot needs matplotlib: run pip install matplotlib") from None
 
 
+def is_plot(path: Path) -> bool:
+    """Matplotlib signs its files, but for JPEG."""
+    with path.open("rb") as file:
+        start = file.read(2**24)
+    return b"Matplotlib" in start or (start[6:10] == b"JFIF" and b"Exif" not in start[:100])
+
+
 def draw(
     path: Path, title: str, metric: str, runs: list[dict[str, Any]], curves: list[Curves]
 ) -> None:

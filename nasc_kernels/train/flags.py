@@ -10,36 +10,64 @@ from typing import Any
 
 from nasc_kernels.train.config.settings import MODELS, POSITIVE, Parser, Settings, flag_of, one_of
 from nasc_kernels.train.data.datasets import CATALOGUE, DEFAULT_ROOT
-from nasc_kernels.train.data.tables.graph import Tables
-from nasc_kernels.train.data.tables.links import Ends
-from nasc_kernels.train.data.tables.reading import ENCODINGS, MISSING, Dialect
+from nasc_kernels.train.data.tables.graph import ROLES, Roles, Tables
+from nasc_kernels.train.data.tables.links import UNKNOWN_LINKS, Ends
+from nasc_kernels.train.data.tables.values import MISSING
 from nasc_kernels.train.errors import InputError
 from nasc_kernels.train.terminal import OneLineParser
 
 # The flags that say how to read tables, which both commands have.
-READING = ("id", "source", "target", "link_weight", "separator", "encoding", "decimal", "missing")
+_BY_FILE = {
+    "separator": "a character, tab or space",
+    "encoding": "any of Python's codecs, such as cp1252 or utf-16; by default utf-8",
+    "decimal": "point or comma, where a column leaves it open",
+    "dates": "day-first or month-first, where a column leaves it open",
+    "sheet": "the sheet of an .xlsx file that has several",
+}
+READING = ("id", "source", "target", "link_weight", "unknown_links", "missing", *_BY_FILE)
+_OF_TRAINING = ("label", "split_column", "ignore", "categorical", "numeric", "no_neighbor_labels")
 _NAMES: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+
+
+class _ByFile(argparse.Action):
+    """Collects X for both files, and nodes=X or links=X for one, which then prevails."""
+
+    def __call__(self, _: object, args: argparse.Namespace, text: Any, *__: object) -> None:
+        role, _, value = text.partition("=")
+        is_for_one, found = role.lower() in ROLES and value, getattr(args, self.dest) or {}
+        value = (value if is_for_one else text).lower()
+        if self.dest == "separator":
+            value = {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value)
+        found = found | {role.lower(): value} if is_for_one else dict.fromkeys(ROLES, value) | found
+        setattr(args, self.dest, found)
 
 
 def add_sources(parser: argparse.ArgumentParser, required: bool) -> Any:
     """Add the flags that name the data and the device. Returns the group of those for tables."""
     add = parser.add_mutually_exclusive_group(required=required).add_argument
-    add("--nodes", type=path, metavar="FILE", help="a CSV, TSV or Parquet table, a row a node")
+    add(
+        "--nodes",
+        type=path,
+        metavar="FILE",
+        help="a CSV, TSV, Excel or Parquet table, a row a node",
+    )
     add("--data", type=path, metavar="FILE", help="your own .npz or .pt file")
     add("--dataset", metavar="D", help=", ".join(CATALOGUE))
     add = parser.add_argument
     add("--root", type=path, default=DEFAULT_ROOT, metavar="DIR", help="default: ./%(default)s")
     add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
-    group = parser.add_argument_group("tables", "Columns may be named in any letter case.")
+    text = "Columns may be named in any letter case. nodes=X or links=X is for that file alone."
+    group = parser.add_argument_group("tables", text)
     add = group.add_argument
     add("--links", type=path, metavar="FILE", help="the table of links between the nodes")
-    add("--id", metavar="NAME", help="the nodes' ids; by default the first column")
-    add("--source", metavar="NAME", help="where a link begins; by default the first column")
-    add("--target", metavar="NAME", help="where it ends; by default the second")
+    add("--id", metavar="NAME", help="the nodes' ids; by default the column id, or the first")
+    add("--source", metavar="NAME", help="where a link begins; by default source, or the first")
+    add("--target", metavar="NAME", help="where it ends; by default target, or the second")
     add("--link-weight", metavar="NAME", help="its weight; by default a column called weight")
-    add("--separator", type=_separator, metavar="X", help="a character, tab or space")
-    add("--encoding", type=typed(one_of(*ENCODINGS)), metavar="X", help=" or ".join(ENCODINGS))
-    add("--decimal", type=typed(one_of("point", "comma")), metavar="X", help="point or comma")
+    text = "where a link's end is no node: stop (the default), drop the link, or add the node"
+    add("--unknown-links", type=typed(one_of(*UNKNOWN_LINKS)), metavar="X", help=text)
+    for name, text in _BY_FILE.items():
+        add(flag_of(name), action=_ByFile, metavar="[FILE=]X", help=text)
     text = f"texts that stand for no value, in place of {' '.join(MISSING)}"
     add("--missing", nargs="+", action="extend", metavar="TEXT", help=text)
     return group
@@ -47,7 +75,7 @@ def add_sources(parser: argparse.ArgumentParser, required: bool) -> Any:
 
 def check_tables(args: argparse.Namespace, *needed: str) -> None:
     """`--nodes` needs `--links` and the flags `needed`, and the flags for tables need it."""
-    for name in ("links", "label", "split_column", "ignore", "categorical", *READING):
+    for name in ("links", *_OF_TRAINING, *READING):
         is_given = getattr(args, name, None) is not None
         if is_given and args.nodes is None:
             raise InputError(f"{flag_of(name)} is for tables: add --nodes, or leave it out")
@@ -56,9 +84,15 @@ def check_tables(args: argparse.Namespace, *needed: str) -> None:
 
 
 def tables_of(args: argparse.Namespace) -> Tables:
-    dialect = Dialect(args.separator, args.encoding, args.decimal, args.missing)
     ends = Ends(args.source, args.target, args.link_weight)
-    return Tables(args.nodes, args.links, args.id, ends, dialect)
+    written = {name: getattr(args, name) for name in _BY_FILE}
+    return Tables(args.nodes, args.links, args.id, ends, args.unknown_links, args.missing, written)
+
+
+def roles_of(args: argparse.Namespace) -> Roles:
+    ignore, categorical, numeric = (n or () for n in (args.ignore, args.categorical, args.numeric))
+    uses_labels = not args.no_neighbor_labels
+    return Roles(args.label, args.split_column, ignore, categorical, numeric, uses_labels)
 
 
 def input_files(args: argparse.Namespace) -> dict[str, Path | None]:
@@ -83,6 +117,9 @@ def parser() -> argparse.ArgumentParser:
     add("--split-column", metavar="NAME", help="the column of train, val and test")
     add("--ignore", **_NAMES, help="columns to leave out")
     add("--categorical", **_NAMES, help="columns of numbers that are categories")
+    add("--numeric", **_NAMES, help="columns of numbers that only look like ids")
+    text = "do not read the neighbours' known labels, for a model of graphs that will have none"
+    add("--no-neighbor-labels", action="store_true", default=None, help=text)
     add = parser.add_argument
     add("--data-on-device", action="store_true", help="keep the graph there and sample there")
     add("--search", type=typed(POSITIVE), metavar="N", help="first try N settings, on validation")
@@ -111,12 +148,6 @@ def typed(parse: Parser) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(f"must be {parse.wanted}, got {text!r}") from None
 
     return convert
-
-
-def _separator(text: str) -> str:
-    if len(text := {"tab": "\t", "\\t": "\t", "space": " "}.get(text.lower(), text)) != 1:
-        raise argparse.ArgumentTypeError(f"must be one character, tab or space, got {text!r}")
-    return text
 
 
 def path(text: str) -> Path:

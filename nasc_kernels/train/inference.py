@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,8 +12,7 @@ from torch.nn import Module
 from nasc_kernels.backends.interface import ALL
 from nasc_kernels.models import GCNII, NASC
 from nasc_kernels.models.features import Features
-from nasc_kernels.models.stack import Context, Stack
-from nasc_kernels.nn.neighbours import Neighbours
+from nasc_kernels.models.stack import Stack
 from nasc_kernels.nn.norms import mixes_nodes
 from nasc_kernels.runtime.checks import check_positive
 from nasc_kernels.train.loop.ranks import Ranks
@@ -32,6 +30,9 @@ class Outputs(NamedTuple):
     logits: Tensor
     embeddings: Tensor | None
     alphas: list[Tensor]  # `[nodes, 1]` for each layer: the mean over the channels.
+
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.logits, self.embeddings, *self.alphas) if each is not None]
 
 
 _LOGITS_ONLY = Wanted()
@@ -74,7 +75,7 @@ def infer_together(
         raise ValueError(f"x has {x.shape[0]} rows but the graph has {sampler.num_nodes} nodes")
     _check_blocks_suffice(model, sampler)
     if is_gcn(model) and _normalizes(model):
-        model, sampler = _without_normalizing(model), sampler._with_gcn_norm()
+        model, sampler = model.without_normalizing(), sampler._with_gcn_norm()
     modes = {module: module.training for module in model.modules()}
     try:
         _check_norms(model.eval())
@@ -95,14 +96,6 @@ def _first_layer(model: Stack) -> Any:
 
 def _normalizes(model: Stack) -> bool:
     return bool(_first_layer(model).normalize)
-
-
-def _without_normalizing(model: Stack) -> Stack:
-    """A copy of a GCN that takes its matrix from the sampler, since a block lacks the degrees."""
-    model = copy.deepcopy(model)
-    for conv in model.convs:
-        conv.__dict__.update(normalize=False, kind=Neighbours(None, False, False))
-    return model
 
 
 def _check_blocks_suffice(model: Stack, sampler: NeighborSampler) -> None:
@@ -160,16 +153,16 @@ def _infer(
         inputs = hidden.index_select(0, sources.to(x.device)).to(device)
         initial, extras = None if x_0 is None else x_0[nodes].to(device), []
         if wanted.alphas and isinstance(model, NASC):
-            out, alpha = model._call(depth, inputs, Context(graph, weight), return_alpha=True)
+            out, alpha = model.layer_with_alpha(depth, inputs, graph, weight)
             extras.append(alpha.mean(1, keepdim=True))
         else:
-            out = model._layer(depth, inputs, initial, Context(graph, weight))
+            out = model.run_layer(depth, inputs, initial, graph, weight)
         extras += [out] if depth == embedding_depth else []
         return [model.lin_out(out) if depth == last else out, *extras]
 
-    embedding_depth = last - model._head_convs if wanted.embeddings else None
-    (hidden,) = over_all_nodes(lambda nodes: [model._embed(x[nodes].to(device))])
-    x_0, embeddings, alphas = hidden if model._keeps_initial else None, None, []
+    embedding_depth = model.embedding_layer if wanted.embeddings else None
+    (hidden,) = over_all_nodes(lambda nodes: [model.run_input(x[nodes].to(device))])
+    x_0, embeddings, alphas = hidden if model.keeps_initial else None, None, []
     for depth in range(last + 1):
         hidden, *extras = over_all_nodes(layer)
         embeddings = extras.pop() if depth == embedding_depth else embeddings

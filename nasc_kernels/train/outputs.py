@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -31,6 +31,18 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path 
         except (OSError, RuntimeError) as error:
             cause = getattr(error, "strerror", None) or summary(error)
             raise InputError(f"cannot write {path} ({cause}): choose another path") from error
+
+
+def check_kind(path: Path | None, flag: str, is_its_kind: Callable[[Path], bool]) -> None:
+    """A flag replaces only a file of the kind that it writes."""
+    if path is None or not path.exists() or not path.stat().st_size:
+        return
+    with suppress(OSError, InputError):
+        if is_its_kind(path):
+            return
+    raise InputError(
+        f"{path} exists, and is not a file that {flag} wrote: choose another path, or remove it"
+    )
 
 
 @contextmanager

@@ -31,12 +31,14 @@ def overview(name: str, contents: Contents, problem: Problem, settings: Settings
         if len(names) > _CLASSES_SHOWN and all(name.isdecimal() for name in names):
             goal += ", or with --metric mae an amount"
     elif task.kind == VALUES and task.out_channels == 1:
-        goal = "an amount"
-    yield f"  task: predict {goal}, scored by {task.metric}"
+        goal = "an amount" + " that is skewed" * (task.unit is not None)
+    metric = task.metric
+    if metric == "ap" and task.shares is not None and len(task.shares) == 2:
+        rare = int(task.shares[1] <= task.shares[0])
+        metric += f", the average precision for {names[rare]} ({task.shares[rare]:.1%} of the rows)"
+    yield f"  task: predict {goal}, scored by {metric}"
     rest, *counts = (problem.parts_of(0).long() + 1).bincount(minlength=4).tolist()
     sizes = ", ".join(f"{count:,} {part}" for count, part in zip(counts, PARTS, strict=True))
     first = f" 1 of {problem.num_splits}" * (problem.num_splits > 1)
-    others = (
-        "to predict" if isinstance(problem, OneGraph) and "layout" in contents else "in no part"
-    )
+    others = "to predict" if isinstance(problem, OneGraph) and problem.is_table else "in no part"
     yield f"  split{first}: {sizes}" + f"; {rest:,} {others}" * (rest > 0)

@@ -137,6 +137,7 @@ while "steps.log" not in zipfile.ZipFile("{tmp_path / cli.ARCHIVE}").namelist():
 _BARE_MACHINE = """
 import os, sys
 absent = "duckdb scipy sklearn pandas pytest hypothesis dgl matplotlib ogb optuna python_tests"
+absent += " openpyxl backports.zstd"
 sys.modules.update(dict.fromkeys(absent.split()))
 import torch_geometric, triton
 
@@ -158,14 +159,13 @@ assert parity.main(40, "cpu", (7,)) == 0
 assert benchmark("--dataset 99x4 --layers gcn --against pyg csr --budget 0.001".split()) == 0
 assert train("--runs 1 --epochs 1 --layers 1 --batch-size 1000".split()) == 0
 assert train("--nodes examples/churn/people.csv --links examples/churn/friends.csv".split()
-    + ["--label", "churned"]) != 0
+    + ["--label", "churned", "--epochs", "1"]) == 0
 """
 
 
 def test_it_runs_on_a_bare_machine_and_starts_without_the_extension():
     done = subprocess.run(python(_BARE_MACHINE), cwd=runner.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "needs DuckDB" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from nasc_kernels.train.loop.ranks import join
 from nasc_kernels.train.loop.run import Run
 
 SEEDS = torch.arange(0, 70, 10)
+CHURN = Path(__file__).parents[2] / "examples/churn"
 SMALL = "--hidden 8 --layers 2 --runs 1 --epochs 3"
 COMMANDS = {
     "blocks": f"{SMALL} --batch-size 120 --fanout 3,3 --norm batch --checkpoint a.pt --json a.json",
@@ -23,6 +24,7 @@ COMMANDS = {
     "partitions": f"{SMALL} --model sgformer-nasc --batch-size 250",
     "whole": f"{SMALL} --model gcnii",
     "uneven": f"{SMALL} --data ../graphs.pt --batch-size 1",
+    "tables": f"{SMALL} --nodes {CHURN}/people.csv --links {CHURN}/friends.csv --label churned",
     "refused": f"{SMALL} --checkpoint a.pt",
     "stopped": f"{SMALL} --batch-size 200 --checkpoint b.pt",
     "resumed": f"{SMALL} --batch-size 200 --checkpoint b.pt --resume",
@@ -60,6 +62,7 @@ def main():
             signal.raise_signal(signal.SIGINT)
         advance(run)
         report[name]["weights"] = run._weights()
+        report[name].setdefault("first", report[name]["weights"])
 
     Run.advance = watched
     with join("cpu") as ranks:

@@ -53,7 +53,7 @@ def _ctrl_c_is_live():
 )
 def test_the_checkpoint_holds_the_model_that_was_tested(train, flags):
     report = train(f"{SHORT} {flags} --checkpoint new/model.pt")
-    assert torch.load("new/model.pt", weights_only=True)["format_version"] == 2
+    assert torch.load("new/model.pt", weights_only=True)["format_version"] == 3
     assert accuracy(load_model("new/model.pt"), 1) == pytest.approx(report["runs"][1]["test"])
     assert [path.name for path in Path("new").iterdir()] == ["model.pt"]
 
@@ -127,7 +127,7 @@ def test_a_pipe_is_not_replaced_and_a_link_is_followed(train, refusal):
 
 def test_other_files_are_refused():
     for stored, advice in [
-        ({"format_version": 3}, "upgrade nasc_kernels"),
+        ({"format_version": 4}, "upgrade nasc_kernels"),
         ({"format_version": 1}, "is not a checkpoint"),
         (torch.ones(1), "is not a checkpoint"),
         (Path("code"), "cannot read"),

@@ -16,7 +16,8 @@ from nasc_kernels.train.data.datasets import CATALOGUE
 REPOSITORY = Path(__file__).parents[2]
 
 
-def test_no_arguments_need_no_download_and_leave_no_files(capsys, tmp_path):
+def test_no_arguments_need_no_download_and_leave_no_files(capsys, tmp_path, monkeypatch):
+    monkeypatch.setitem(presets._NASC, "generated", {"epochs": 25})
     with nk.record_calls() as calls:
         assert cli.main([]) == 0
     out, err = capsys.readouterr()

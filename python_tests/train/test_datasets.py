@@ -142,7 +142,12 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("name", WRITERS)
+ALIKE = ("yelp", "computers", "ogbn-products", "amazon2m", "peptides-func")  # In their files' form.
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ALIKE)) for name in WRITERS]
+)
 def test_trains_through_the_real_loader(train, name):
     WRITERS[name](make.pairs(NODES))
     flags = "--batch-size 4" if "peptides" in name else ""

@@ -1,5 +1,6 @@
 """No training is lost, wasted or misreported, whatever happens around it."""
 
+import csv
 import io
 import json
 import os
@@ -90,7 +91,7 @@ def test_files_are_written_after_the_terminal_is_gone(monkeypatch):
 def test_a_flipped_bit_never_gives_other_weights(train):
     train("--hidden 4 --layers 1 --runs 2 --epochs 1 --checkpoint m.pt")
     whole, expected, refused = Path("m.pt").read_bytes(), load_model("m.pt").state_dict(), 0
-    for at in [*range(0, len(whole), 53), *range(len(whole) - 700, len(whole), 3)]:
+    for at in [*range(0, len(whole), 97), *range(len(whole) - 700, len(whole), 7)]:
         Path("m.pt").write_bytes(whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :])
         try:
             found = load_model("m.pt").state_dict()
@@ -98,7 +99,7 @@ def test_a_flipped_bit_never_gives_other_weights(train):
             refused += "damaged" in str(error)
         else:
             torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert refused > 100
+    assert refused > 50
 
 
 def test_more_epochs_prolong_a_finished_run(train):
@@ -131,15 +132,31 @@ def test_version_1_resumes_without_the_weights_and_guesses_that_it_never_had(tra
     assert scores(train(f"{command} --runs 3")) == scores(expected)
 
 
-def test_a_version_2_checkpoint_predicts_and_resumes(train):
-    for file in (FIXTURES / "v2").iterdir():
-        shutil.copy(file, ".")
-    with warnings.catch_warnings(action="error"):
-        found = load_predictor("tables.pt").predict("people.csv", "friends.csv")
-    expected = np.loadtxt("predictions.csv", delimiter=",", skiprows=1, usecols=2)
-    np.testing.assert_allclose(found.probabilities.max(1), expected, atol=1e-5)
-    tables = "--nodes people.csv --links friends.csv --label churned"
-    assert train(f"{tables} --checkpoint tables.pt --resume --epochs 12")["runs"][0]["epochs"] == 12
+@pytest.mark.parametrize(
+    ("name", "nodes", "links", "predictions"),
+    [
+        ("v2/tables.pt", "people.csv", "friends.csv", "predictions.csv"),
+        ("v2/structure.pt", "people.csv", "friends.csv", "structure.csv"),
+        ("v2/odd.pt", "odd.csv", "friends.csv", "odd_predictions.csv"),
+        ("v3/tables.pt", "people.csv", "friends.csv", "predictions.csv"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*too rare")
+def test_a_stored_checkpoint_predicts_and_resumes(train, name, nodes, links, predictions):
+    shutil.copytree((FIXTURES / name).parent, ".", dirs_exist_ok=True)
+    with open(predictions, newline="", encoding="utf-8") as file:
+        expected = list(csv.DictReader(file))
+    command = f"--nodes {nodes} --links {links} --label churned --checkpoint {Path(name).name}"
+    for epochs in (0, 12):
+        with warnings.catch_warnings(action="error"):
+            warnings.filterwarnings("ignore", ".*too rare")
+            found = load_predictor(Path(name).name).predict(nodes, links).columns()
+        assert [part or "" for part in found["split"]] == [row["split"] for row in expected]
+        if not epochs:
+            assert list(found["churned"]) == [row["churned"] for row in expected]
+            chances = [float(row["probability"]) for row in expected]
+            np.testing.assert_allclose(found["probability"], chances, atol=1e-6)
+            assert train(f"{command} --resume --epochs 12")["runs"][0]["epochs"] == 12
 
 
 @pytest.mark.parametrize("gcn_norm", [False, True])

@@ -15,7 +15,7 @@ from python_tests.train import neighbourly as make
 from python_tests.train.test_tables import COMMAND, LINKS, NODES, with_column, write
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-SHORT = "--hidden 8 --layers 2 --epochs 8 --checkpoint m.pt"
+SHORT = "--hidden 8 --layers 2 --epochs 2 --checkpoint m.pt"
 TABLES = "m.pt --nodes n.csv --links l.csv"
 
 
@@ -28,7 +28,7 @@ def predict(command):
 def test_the_file_reproduces_the_runs_test_score(train, capsys):
     write()
     report = train(f"{COMMAND} {SHORT}")
-    rows = predict(f"{TABLES} --alpha --embeddings --all-probabilities")
+    rows = predict(f"{TABLES} --alpha --embeddings")
     truth = list(csv.DictReader(NODES.splitlines()))
     assert [row["person"] for row in rows] == [row["person"] for row in truth]
     right = [a["churned"] == b["churned"] for a, b in zip(rows, truth) if a["split"] == "test"]  # noqa: B905
@@ -36,6 +36,7 @@ def test_the_file_reproduces_the_runs_test_score(train, capsys):
     assert f"test accuracy {report['test_mean']:.2f}" in capsys.readouterr().out
     row = rows[6]
     assert (row["person"], row["split"]) == ("007", "") and row["churned"] in ("yes", "no")
+    assert [row["known_churned"] for row in rows] == [row["churned"] for row in truth]
     assert row["probability"] == row[f"probability_{row['churned']}"]
     assert list(row)[-10:] == ["alpha_1", "alpha_2", *(f"embedding_{k}" for k in range(1, 9))]
 
@@ -43,13 +44,13 @@ def test_the_file_reproduces_the_runs_test_score(train, capsys):
 @pytest.mark.parametrize(
     "options",
     [
-        "--batch-size 50 --norm batch --alpha channel",
+        "--batch-size 170 --norm batch --alpha channel",
         "--backbone sage --dense",
         "--backbone gatv2 --edges flipped",
         "--backbone transformer --neighbors own",
         "--model gcn",
-        "--model sage --batch-size 50",
-        "--model fdgatii --batch-size 50",
+        "--model sage --batch-size 170",
+        "--model fdgatii --batch-size 170",
         "--ignore age monthly_fee plan",
     ],
 )
@@ -59,7 +60,7 @@ def test_layerwise_prediction_equals_the_whole_graphs(train, options, monkeypatc
     wanted = {"embeddings": True, "alpha": "--model" not in options}
     whole = predictor.predict("n.csv", "l.csv", **wanted)
     monkeypatch.setattr(passes, "LARGE", 0)
-    monkeypatch.setattr(passes, "_NODES_A_BATCH", 70)
+    monkeypatch.setattr(passes, "_NODES_A_BATCH", 170)
     monkeypatch.delattr(passes, "_at_once")
     split = predictor.predict("n.csv", "l.csv", **wanted)
     assert whole.test_score == split.test_score == pytest.approx(report["test_mean"])
@@ -70,7 +71,7 @@ def test_layerwise_prediction_equals_the_whole_graphs(train, options, monkeypatc
 @pytest.mark.filterwarnings("ignore:.*too rare")
 def test_a_new_graph_is_prepared_as_the_training_one(train):
     write()
-    train(f"{COMMAND} {SHORT}")
+    train(f"{COMMAND} {SHORT} --no-neighbor-labels")
     before = load_predictor("m.pt").predict("n.csv", "l.csv")
     header, *rows = (line.split(",")[3::-1] for line in NODES.splitlines())
     rows = [header, *rows[::-1], ["new plan", "9000", "", "a"], ["plus", "1", "2", "b"]]
@@ -80,10 +81,12 @@ def test_a_new_graph_is_prepared_as_the_training_one(train):
     np.testing.assert_allclose(after.probabilities[-3::-1], before.probabilities, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*(no links|gives the label away)")
 def test_amounts_come_back_in_their_own_unit(train):
     fees = [float(line.split(",")[2]) for line in NODES.splitlines()[1:]]
     write(with_column("price", lambda at: round(100_000 + 1000 * fees[at])), "a,b\n")
-    report = train(f"{COMMAND} --label price --dropout 0 --epochs 60 --checkpoint m.pt")
+    small = "--dropout 0 --hidden 16 --layers 1 --lr 0.03 --epochs 40"
+    report = train(f"{COMMAND} --label price {small} --checkpoint m.pt")
     errors = [abs(float(r["price"]) - 100_000 - 1000 * f) for r, f in zip(predict(TABLES), fees)]  # noqa: B905
     assert report["metric"] == "mae" and report["test_mean"] < 1500 > np.mean(errors)
 
@@ -93,10 +96,11 @@ def test_formulas_stay_text_in_csv_and_whole_in_parquet(train):
         return text.replace("001", "=1+1").replace("002", "@A1").replace("003", "-3")
 
     write(odd(NODES).replace("churned", "+probability").replace("yes", "-cmd|x"), odd(LINKS))
-    train(f"{COMMAND} --label +probability {SHORT} --epochs 30")
+    train(f"{COMMAND} --label +probability {SHORT} --epochs 15")
     rows = predict(TABLES)
     assert [row["person"] for row in rows[:3]] == ["'=1+1", "'@A1", "-3"]
     assert {row["'+probability"] for row in rows} == {"'-cmd|x", "no"}
+    assert rows[0]["known_+probability"] == "'-cmd|x"
     assert cli.main([*TABLES.split(), "--out", "it's.parquet"]) == 0
     assert duckdb.read_parquet("it's.parquet").fetchall()[0][:2] == ("=1+1", "-cmd|x")
 
@@ -123,6 +127,23 @@ def test_a_list_of_graphs(train, options):
     np.testing.assert_allclose(alone.values, found.values[1:2], atol=1e-6)
 
 
+def test_only_a_file_of_the_flags_own_kind_is_replaced(train, refusal, capsys):
+    write()
+    train(f"{COMMAND} {SHORT}")
+    others = {"old.csv": NODES, "prices.csv": "id,price\n1,2\n", "a.json": "{}", "a.svg": "<svg/>"}
+    for name, text in others.items():
+        Path(name).write_text(text)
+    duckdb.read_csv("old.csv").write_parquet("old.parquet")
+    for words in ("--json m.pt", "--json a.json", "--plot a.svg"):
+        assert "is not a file that" in refusal(f"{COMMAND} {words}")
+    for name in ("old.csv", "prices.csv", "old.parquet"):
+        assert cli.main([*TABLES.split(), "--out", name]) == 2
+        assert "is not a file that --out wrote" in capsys.readouterr().err
+    assert all(Path(name).read_text() == text for name, text in others.items())
+    for name in ("p.tsv.zst", "p.parquet") * 2:
+        assert cli.main([*TABLES.split(), "--out", name, "--alpha"]) == 0
+
+
 def test_a_version_1_checkpoint_predicts():
     shutil.copy(FIXTURES / "v1/model.pt", "m.pt")
     data = load_dataset("generated")
@@ -143,6 +164,7 @@ def test_a_version_1_checkpoint_predicts():
     ],
     ids=lambda text: text[-20:],
 )
+@pytest.mark.filterwarnings("ignore:the model does not beat")
 def test_a_fault_gets_one_line(train, capsys, nodes, links, words, message):
     write()
     train(f"{COMMAND} {SHORT} --model gcn --epochs 1 --quiet")

@@ -52,11 +52,11 @@ def reports(folder):
     return [torch.load(folder / f"report{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.parametrize("name", ["blocks", "fdgatii", "partitions", "whole", "uneven"])
+@pytest.mark.parametrize("name", ["blocks", "fdgatii", "partitions", "whole", "uneven", "tables"])
 def test_ranks_finish_with_equal_weights(reports, name):
     first, second = (report[name] for report in reports)
     assert first["status"] == second["status"] == 0
-    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 def test_the_gradient_is_one_processs_on_the_joined_batch(reports):

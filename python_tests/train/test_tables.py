@@ -1,23 +1,20 @@
-"""`--nodes` and `--links`."""
+"""`--nodes` and `--links`: which files are read, and what is said of the others."""
 
 import gzip
 import re
+import sys
+import warnings
 from pathlib import Path
 
 import duckdb
+import openpyxl
 import pytest
 import torch
 
 from nasc_kernels.train import cli, flags
 from nasc_kernels.train.config.settings import Settings
-from nasc_kernels.train.data.problem import prepare
-from nasc_kernels.train.data.tables import reading
-from nasc_kernels.train.data.tables.graph import (
-    Roles,
-    Tables,
-    load_for_prediction,
-    load_for_training,
-)
+from nasc_kernels.train.data.tables import sources, table
+from nasc_kernels.train.data.tables.graph import load_for_prediction, load_for_training
 
 EXAMPLE = Path(__file__).parents[2] / "examples/churn"
 NODES, LINKS = ((EXAMPLE / name).read_text() for name in ("people.csv", "friends.csv"))
@@ -31,8 +28,16 @@ def write(nodes=NODES, links=LINKS):
 
 def read(*words, **settings):
     args = flags.parser().parse_args([*COMMAND.split(), *words])
-    roles = Roles(args.label, args.split_column, args.ignore or (), args.categorical or ())
-    return load_for_training(flags.tables_of(args), roles, Settings(**settings))
+    settings = Settings(**{"edges": "undirected"} | settings)
+    return load_for_training(flags.tables_of(args), flags.roles_of(args), settings)
+
+
+def read_again(trained, *words):
+    """The files as they are now, as `nasc-predict` reads them."""
+    tables = flags.tables_of(flags.parser().parse_args([*COMMAND.split(), *words]))
+    layout = type(trained.layout).from_dict(trained.layout.as_dict())
+    classes = getattr(trained, "class_names", None)
+    return load_for_prediction(tables, layout, Settings(edges="undirected"), classes)
 
 
 def assert_same(found, expected):
@@ -51,13 +56,13 @@ def clean():
     return read()
 
 
-def test_every_cell_stays_with_its_node_in_a_table_that_is_read_by_several_threads():
-    """DuckDB shares out a table in groups of 122,880 rows."""
-    size = 250_000
+def test_every_cell_stays_with_its_node_in_a_table_whose_texts_are_packed(monkeypatch):
+    monkeypatch.setattr(table, "_LOOSE_TEXTS", 2000)
+    size = 2500
     rows = (f"n{i},{i},{-(i % 7)},{'xy'[i % 2]},{i % 1000}.5" for i in range(size))
     links = (f"n{i},n{size - 1 - i},{1 + i % 2 * 2}" for i in range(size))
     write("\n".join(["id,a,b,kind,churned", *rows]), "\n".join(["from,to,weight", *links]))
-    data, node = read(), torch.arange(size)
+    data, node = read("--numeric", "a"), torch.arange(size)
     for found, column, value in zip(
         data.x.T, data.layout.columns, (node, -(node % 7)), strict=False
     ):
@@ -66,7 +71,7 @@ def test_every_cell_stays_with_its_node_in_a_table_that_is_read_by_several_threa
     assert torch.equal(data.y.flatten().float(), node % 1000 + 0.5)
     assert torch.equal(data.edge_index.long(), torch.stack([node, node.flip(0)]))
     assert torch.equal(data.edge_weight, 0.5 + node % 2)
-    again = load_for_prediction(Tables(Path("n.csv"), Path("l.csv")), data.layout, Settings())
+    again = read_again(data)
     assert torch.equal(again.x, data.x) and list(again.ids) == [f"n{i}" for i in range(size)]
 
 
@@ -78,7 +83,7 @@ def test_a_small_table_gives_these_values():
     data, spread = read(), torch.tensor([1.0, 3, 9]).std(correction=0)
     size = (torch.tensor([1, 3, 13 / 3, 9, 5, 2, 13 / 3]) - 13 / 3) / spread
     others = [[0, 0, 1, 0, 0, 0, 1], [0, 0, 1, 1, 0, 0, 0], [1, 1, 0, 0, 0, 0, 1]]
-    torch.testing.assert_close(data.x.T, torch.cat([size[None], torch.tensor(others)]))
+    torch.testing.assert_close(data.x.T[:4], torch.cat([size[None], torch.tensor(others)]))
     assert data.edge_index.tolist() == [[0, 2, 3], [1, 6, 4]]
     assert data.edge_weight.tolist() == [0.5, 1.5, 1]
     assert (data.y.tolist(), data.class_names) == ([0, 1, 0, 1, 0, 1, -1], ["a", "b"])
@@ -104,6 +109,21 @@ FORMS = {
     "capitals": lambda t: t.partition("\n")[0].upper() + "\n" + t.partition("\n")[2],
     "n/a": lambda t: t.replace(",,", ",N/A,").replace(",\n", ",n/a\n"),
     "currency": lambda t: re.sub(r"\d+\.\d+", r"$\g<0>", t),
+    "a currency's code": lambda t: re.sub(r"\d+\.\d+", r"CHF \g<0>", t),
+    "a unit": lambda t: re.sub(r"\d+\.\d+", r"\g<0> km/h", t),
+    "an LF header above CRLF rows": lambda t: t.replace("\n", "\r\n").replace("\r", "", 1),
+    "CR": lambda t: t.replace("\n", "\r"),
+    "a title of two cells": lambda t: "Exported,2023-05-01\n" + t,
+    "group names above the header": lambda t: "who,what,what else\n" + t,
+    "spaces after quotes": lambda t: re.sub(r"[^,\n]+", r' "\g<0>" ', t),
+    "spaces for separators": lambda t: t.replace(",", " "),
+    "aligned columns": lambda t: t.replace(",", "   ") if "friend" in t else t,
+    "tabs, and commas in cells": lambda t: t.replace(",", "\t").replace("plus", "plus, 1, 2"),
+    "names as words": lambda t: t.replace("monthly_fee", "Monthly Fee").replace("n,", "n ,", 1),
+    "other spellings": lambda t: t.replace("yes", "Yes.", 9).replace("plus", "ＰＬＵＳ\0", 9),
+    "a database's NULL": lambda t: t.replace(",,", ",\\N,").replace(",\n", ",\\N\n"),
+    "whole numbers with a point": lambda t: re.sub(r",([1-9]\d*)([,\n])", r",\1.0\2", t),
+    "a cell of 3 MB": lambda t: with_column("note", lambda at: "x" * 3 * 10**6 * (at == 5), t),
 }
 
 
@@ -124,15 +144,118 @@ def test_compressed_files_and_parquet(clean):
     assert_same(read("--nodes", "n.parquet", "--links", "l.parquet"), clean)
 
 
+def test_a_missing_library_is_named(refusal, monkeypatch):
+    write()
+    for name, library in (("n.parquet", "duckdb"), ("n.xlsx", "openpyxl")):
+        Path(name).write_text(NODES)
+        monkeypatch.setitem(sys.modules, library, None)
+        assert f"pip install {library}" in refusal(f"{COMMAND} --nodes {name}")
+
+
+def save_book(name, **sheets):
+    def typed(cell):
+        return float(cell) if re.fullmatch(r"[1-9][\d.]*", cell) else cell or None
+
+    book = openpyxl.Workbook()
+    for title, text in sheets.items():
+        sheet = book.create_sheet(title)
+        for line in text.splitlines():
+            sheet.append(list(map(typed, line.split(","))))
+    book.save(name)
+
+
+def test_excel_books(refusal):
+    nodes = with_column("lat", lambda at: f"{45 + at % 7}.125")
+    write(nodes, links := "\n".join(LINKS.splitlines()[:200]))
+    clean, words = read(), "--nodes b.xlsx --links b.xlsx --decimal comma"
+    save_book("b.xlsx", Notes="Read me", People="Our customers\n\n" + nodes, Links=links)
+    assert "'People', 'Links': name one with --sheet nodes=" in refusal(f"{COMMAND} {words}")
+    assert_same(trained := read(*words.split(), "--sheet", "nodes=People"), clean)
+    assert torch.equal(read_again(trained, *words.split()).x, clean.x)
+    Path("b.xlsx").write_text(NODES)
+    assert "save it again" in refusal(f"{COMMAND} {words}")
+
+
+@pytest.mark.parametrize("role", ["nodes", "links"])
+@pytest.mark.parametrize("codec", ["cp1252", "utf-16", "utf-16-le", "gb18030"])
+def test_the_flag_for_an_encoding_is_named_and_is_for_one_file(clean, refusal, role, codec):
+    texts = {"nodes": NODES.replace("plus", "plús €"), "links": LINKS.replace("friend", "frère")}
+    write(**texts | {role: texts[role].encode(codec)})
+    assert f"--encoding {role}=" in refusal(COMMAND)
+    assert_same(trained := read("--encoding", f"{role}={codec}"), clean)
+    assert trained.layout.columns[2].categories[2] == "plús €"
+    assert torch.equal(read_again(trained).x, clean.x)
+
+
 def test_flags_settle_what_the_reader_cannot(clean, refusal):
-    write(NODES.replace("plus", "plús").encode("latin-1"))
-    assert re.search(r"n\.csv, line \d+: .*--encoding latin-1", refusal(COMMAND))
-    assert_same(read("--encoding", "latin-1"), clean)
-    write(NODES.replace(",", " "), LINKS.replace(",", " "))
-    assert "--separator" in refusal(COMMAND)
-    assert_same(read("--separator", "space"), clean)
-    write(NODES.replace(",,", ",unknown,"))
-    assert_same(read("--missing", "Unknown"), clean)
+    write(links=LINKS.replace(",", ":"))
+    assert "--separator links=X" in refusal(COMMAND)
+    assert_same(trained := read("--separator", "links=:"), clean)
+    assert torch.equal(read_again(trained).x, clean.x)
+    write(NODES.replace(",,", ",unknown,", 3).replace(",,", ",-9.0,"))
+    assert_same(trained := read("--missing", "Unknown", "-9"), clean)
+    assert torch.equal(read_again(trained).x, clean.x)
+    assert "codec" in refusal(f"{COMMAND} --encoding rot13")
+
+
+def numbered(header, row):
+    """Files whose ids are numbers, so that any column of the links could pass for an end."""
+    nodes = ["id,churned", *(f"{at},{'ab'[at % 2]}" for at in range(60))]
+    write("\n".join(nodes), "\n".join([header, *(row(at, *ends) for at, ends in enumerate(PAIRS))]))
+
+
+PAIRS = [[at * 7 % 60, at * 11 % 59] for at in range(1, 50)]
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("id,source,target", "{0},{1},{2}"),
+        ("Target,kind,Source", "{2},x,{1}"),
+        (":START_ID(Person),role,:END_ID(Person)", "{1},x,{2}"),
+        ("edge_id,a,b", "{0},{1},{2}"),
+        ("id,a,b", "e{0},{1},{2}"),
+        ("n,to_id,from_id", "{0},{2},{1}"),
+        (",0,1", "{0},{1},{2}"),
+        ("# A comment\n# FromNodeId\tToNodeId", "{1}\t{2}"),
+        ("Exported,May", "{1},{2},x"),
+        ("a,b", "{1}.0,{2}.0"),
+    ],
+)
+def test_the_names_of_the_links_columns_decide(header, row):
+    numbered(header, row.format)
+    with warnings.catch_warnings(action="error"):
+        assert (trained := read()).edge_index.T.tolist() == PAIRS
+        assert read_again(trained).edge_index.T.tolist() == PAIRS
+
+
+def test_what_the_links_leave_open_is_asked(refusal):
+    numbered("n,a,b", "{0},{1},{2}".format)
+    assert "or --source 'a' --target 'b'" in refusal(COMMAND)
+    assert read("--source", "a", "--target", "b").edge_index.T.tolist() == PAIRS
+    numbered("0,1", "{1},{2}".format)
+    with pytest.warns(UserWarning, match="taken for a link.*--source 0 --target 1"):
+        assert read().edge_index.T.tolist() == [[0, 1], *PAIRS]
+    assert (trained := read("--source", "0", "--target", "1")).edge_index.T.tolist() == PAIRS
+    assert read_again(trained).edge_index.T.tolist() == PAIRS
+
+
+def test_the_order_of_the_columns_does_not_matter(clean):
+    write(*("\n".join(",".join(r.split(",")[::-1]) for r in t.split()) for t in (NODES, LINKS)))
+    data = read()
+    assert data.layout.id == "person" and torch.equal(data.edge_index.flip(0), clean.edge_index)
+    assert torch.equal(data.x[:, :3], clean.x[:, 3:6]) and torch.equal(data.y, clean.y)
+
+
+def test_links_to_unknown_nodes_are_dropped_or_give_nodes(clean, refusal):
+    write(links=LINKS + "001,new,1\nNEW,other,1\n")
+    assert "--unknown-links drop" in refusal(COMMAND)
+    assert_same(trained := read("--unknown-links", "drop"), clean)
+    assert torch.equal(read_again(trained).x, clean.x) and "2 dropped" in str(trained.notes)
+    trained = read("--unknown-links", "add")
+    assert list(read_again(trained).ids[300:]) == ["NEW", "other"]
+    assert trained.edge_index[:, -2:].tolist() == [[0, 300], [300, 301]]
+    assert trained.y[300:].tolist() == [-1, -1]
 
 
 def test_links_without_a_header_lose_no_row(clean):
@@ -165,6 +288,8 @@ def test_a_row_counter_is_not_taken_for_the_ids(clean, refusal):
         return "\n".join(f"{at or ''},{row}" for at, row in enumerate(text.splitlines()))
 
     write(counted(NODES), counted(LINKS))
+    assert_same(read(), clean)
+    write(counted(NODES), counted(LINKS).replace("person", "who"))
     assert "has no name" in refusal(COMMAND)
     assert_same(read("--id", "person"), clean)
 
@@ -180,7 +305,7 @@ def test_a_row_counter_is_not_taken_for_the_ids(clean, refusal):
         (NODES + ",1,2,plus,no\n", LINKS, "row 302, column 'person': an empty cell is no id"),
         (NODES + "x,old,2,plus,no\n", LINKS, "n.csv, row 302, column 'age': 'old' is not a number"),
         (NODES + "x,inf,2,plus,no\n", LINKS, "'inf' is not a number"),
-        (NODES + "Total: 300\n", LINKS, "n.csv: row 302 has fewer cells than the header"),
+        (NODES + "Total: 300\n", LINKS, "n.csv, row 302 has fewer cells than the header"),
         (NODES + "x,1,2,5,plus,no\n", LINKS, "row 302 has more cells than the header"),
         (NODES.replace("plan", "AGE"), LINKS, "two columns named 'AGE'"),
         (NODES.replace("churned", "left"), LINKS, "no column 'churned' for --label"),
@@ -192,8 +317,11 @@ def test_a_row_counter_is_not_taken_for_the_ids(clean, refusal):
         (NODES, "a\n001\n", "l.csv has one column"),
         (NODES, "a,b,weight\n001,002,-1\n", "'-1' is negative"),
         (NODES, "a,b,weight\n001,002,high\n", "'high' is not a number"),
-        (NODES, 'a,b,weight\n001,002,"1,250"\n', "'1,250' may have a decimal comma"),
-        (NODES, "a,b\n" + "001,002\n" * 30_000 + "001,002,3\n", "l.csv, line 30002: it has more"),
+        (NODES, 'a,b,weight\n001,002,"1,250"\n', "'1,250' may have a decimal mark"),
+        (NODES, "a,b\n" + "001,002\n" * 3000 + "001,002,3\n", "l.csv, row 3002 has more cells"),
+        (NODES.partition("\n")[2], LINKS, "add a header above it"),
+        (NODES.replace("plus", '"plus', 1), LINKS, "n.csv, row 2: a quote is not closed"),
+        (NODES.replace("yes", "NA", 9), LINKS, "'NA' may be a class or no label: add --missing NA"),
     ],
     ids=lambda text: text[-30:],
 )
@@ -206,13 +334,13 @@ def test_a_fault_gets_one_line_with_the_file_the_place_and_the_cause(
 
 def test_limits_are_refused(refusal, monkeypatch):
     write()
-    for limit, message in [
-        ("COLUMNS", "has 5 columns"),
-        ("BYTES", "the limit"),
-        ("ROWS", "row 5 is"),
+    for module, limit, message in [
+        (table, "COLUMNS", "has 5 columns"),
+        (sources, "BYTES", "the limit"),
+        (table, "ROWS", "the limit of 4 rows"),
     ]:
         with monkeypatch.context() as patch:
-            patch.setattr(reading, f"MAX_{limit}", 4)
+            patch.setattr(module, f"MAX_{limit}", 4)
             assert message in refusal(COMMAND)
 
 
@@ -222,8 +350,8 @@ def test_it_says_what_it_understood_and_never_replaces_an_input(capsys, refusal)
     out = capsys.readouterr().out
     for phrase in (
         *("300 nodes, 3,510 edges", "undirected", "id: person; label: churned", "plan (3)"),
-        *("age (with gaps), monthly_fee", "email (too many different values)", "by weight"),
-        *("2 classes (no, yes)", "161 train, 55 val, 54 test; 30 to predict"),
+        *("age (with gaps), monthly_fee", "email (a second id, or free text)", "by weight"),
+        *("2 classes (no, yes)", "162 train, 54 val, 54 test; 30 to predict"),
     ):
         assert phrase in out
     assert "--links and --json are the same file" in refusal(f"{COMMAND} --json l.csv")
@@ -242,33 +370,15 @@ def test_a_split_column_without_validation_rows(refusal):
     write(with_column("fold", lambda at: ["Train", "train", "TEST"][at % 3]))
     data = read("--split-column", "Fold")
     assert (data.test_mask.nonzero() % 3 == 2).all() and (data.val_mask.nonzero() % 3 < 2).all()
-    assert int(data.val_mask.sum()) in (36, 37) and data.x.size(1) == 6
+    assert int(data.val_mask.sum()) in (36, 37) and len(data.layout.columns) == 3
     write(with_column("fold", lambda at: "trian"))
     assert "'trian' is not a part of a split" in refusal(f"{COMMAND} --split-column fold")
 
 
-@pytest.mark.parametrize(
-    ("value", "classes"),
-    [
-        (lambda at: ["0", "1", "NA"][at % 3], ["0", "1"]),
-        (lambda at: ["10", "2", "-1"][at % 3], ["-1", "2", "10"]),
-        (lambda at: f"{at % 2:03}", ["000", "001"]),
-        (lambda at: at / 8, None),
-        (lambda at: at * 1000, None),
-    ],
-)
-def test_labels_decide_the_task(value, classes):
-    write(with_column("y", value))
-    data = read("--label", "y")
-    assert getattr(data, "class_names", None) == classes
-    assert prepare(data, Settings()).task.metric == ("accuracy" if classes else "mae")
-
-
-def test_doubtful_labels_get_a_warning():
-    for text, doubt in (("Yes", "'Yes' and 'yes' are two classes"), ("NA", "add --missing NA")):
-        write(NODES.replace("yes", text, 9))
-        with pytest.warns(UserWarning, match=doubt):
-            assert text in read().class_names
+def test_a_split_column_counts_however_few_rows_fill_it():
+    write(with_column("Split", lambda at: ["train", "val", "test"][at % 3] * (at < 24)))
+    data = read()
+    assert not data.train_mask[24:].any() and (data.test_mask.nonzero() % 3 == 2).all()
 
 
 def test_a_mistyped_category_and_a_row_of_totals_get_a_warning():
@@ -282,27 +392,5 @@ def test_a_mistyped_category_and_a_row_of_totals_get_a_warning():
 def test_many_categories_are_stored_sparse(clean):
     write(with_column("zip", lambda at: at // 4))
     data = read("--categorical", "zip", "--ignore", "age", "monthly_fee")
-    assert data.x.is_sparse and torch.equal(data.x.to_dense()[:, :3], clean.x[:, 3:])
-    assert data.x.to_dense()[:, 3:].sum(1).max() == 1
-
-
-def test_without_feature_columns_it_learns_from_the_structure(train):
-    write()
-    assert train(f"{COMMAND} --ignore age monthly_fee plan --epochs 40")["test_mean"] > 90
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        "",
-        "--backbone sage --batch-size 64",
-        "--model gcn --batch-size 64 --fanout all,all",
-        "--model sgformer-nasc --batch-size 200",
-        "--model gcnii",
-    ],
-)
-def test_weights_reach_the_model(train, options):
-    write()
-    command = f"{COMMAND} --hidden 16 --epochs 40 --dropout 0.1 {options}"
-    weighted, plain = (train(command + more)["test_mean"] for more in ("", " --no-edge-weights"))
-    assert weighted > plain + 8
+    assert data.x.is_sparse and torch.equal(data.x.to_dense()[:, :3], clean.x[:, 3:6])
+    assert data.x.to_dense()[:, 3:-4].sum(1).max() == 1

@@ -9,6 +9,7 @@ from nasc_kernels.train.data.tasks import Task
 from nasc_kernels.train.errors import InputError
 from python_tests.train import neighbourly as make
 
+RANKINGS = [("roc-auc", 60), ("ap", 76)]
 FAST = "--hidden 16 --layers 2 --dropout 0 --lr 0.03 --weight-decay 0 --patience 0"
 
 
@@ -30,27 +31,31 @@ def graph_lists(make_graph, sizes):
     return {part: [make_graph(index) for index in range(size)] for part, size in parts}
 
 
+QUICK = [  # Each model and feed, and an attention backbone.
+    "--model nasc",
+    "--model sgformer --no-global-norm --global-scaling matrix --global-weight-decay 0.01",
+    "--model gcn --batch-size 64",
+    "--backbone gatv2 --neighbors own --batch-size 64",
+    "--backbone gin --neighbors sym",
+    "--model gcnii --variant eq10 --alpha 0.3",
+    "--model fdgatii --variant eq10 --attention-dropout 0",
+    "--model sgformer-nasc --batch-size 200",
+]
+THOROUGH = [
+    "--model nasc --backbone sage --dense --norm batch",
+    "--model sgformer-nasc",
+    "--model gcn",
+    "--model sage --batch-size 64",
+    "--backbone gat --heads 2",
+    "--backbone transformer --heads 2",
+    "--model nasc --batch-size 64 --fanout 2,all",
+    "--model nasc --backbone sage --batch-size 64",
+    "--model fdgatii --variant eq10 --attention-dropout 0 --batch-size 64",
+]
+
+
 @pytest.mark.parametrize(
-    "flags",
-    [
-        "--model nasc",
-        "--model nasc --backbone sage --dense --norm batch",
-        "--model sgformer-nasc",
-        "--model sgformer --no-global-norm --global-scaling matrix --global-weight-decay 0.01",
-        "--model gcn",
-        "--model sage --batch-size 64",
-        "--model gcn --batch-size 64",
-        "--backbone gat --heads 2",
-        "--backbone gatv2 --neighbors own --batch-size 64",
-        "--backbone gin --neighbors sym",
-        "--backbone transformer --heads 2",
-        "--model fdgatii --variant eq10 --attention-dropout 0",
-        "--model gcnii --variant eq10 --alpha 0.3",
-        "--model nasc --batch-size 64 --fanout 2,all",
-        "--model nasc --backbone sage --batch-size 64",
-        "--model fdgatii --variant eq10 --attention-dropout 0 --batch-size 64",
-        "--model sgformer-nasc --batch-size 200",
-    ],
+    "flags", [*QUICK, *(pytest.param(flags, marks=pytest.mark.slow) for flags in THOROUGH)]
 )
 def test_single_label_nodes(train, flags):
     epochs = 12 if "batch-size" in flags else 25
@@ -59,7 +64,10 @@ def test_single_label_nodes(train, flags):
     assert metric == "accuracy" and learned > 95 and blind < 50
 
 
-@pytest.mark.parametrize(("metric", "chance"), [("micro-f1", 84), ("roc-auc", 60), ("ap", 76)])
+@pytest.mark.parametrize(
+    ("metric", "chance"),
+    [("micro-f1", 84), *(pytest.param(*case, marks=pytest.mark.slow) for case in RANKINGS)],
+)
 def test_multi_label_nodes(train, metric, chance):
     data = make.with_masks(make.as_labels(make.pairs(384)))
     _, learned, blind = scores(train, data, f"--metric {metric} --epochs 30")

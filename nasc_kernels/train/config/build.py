@@ -38,20 +38,26 @@ class Rescale(Module):
 
     center: Tensor
     spread: Tensor
+    unit: float | None = None
+    is_never_negative = False
 
-    def __init__(self, center: tuple[float, ...], spread: tuple[float, ...]) -> None:
+    def __init__(self, task: Task) -> None:
         super().__init__()
-        self.register_buffer("center", torch.tensor(center))
-        self.register_buffer("spread", torch.tensor(spread))
+        self.unit, self.is_never_negative = task.unit, task.is_never_negative
+        self.register_buffer("center", torch.tensor(task.center))
+        self.register_buffer("spread", torch.tensor(task.spread))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.spread + self.center
+        x = x * self.spread + self.center
+        if self.unit is not None:
+            x = x.clamp(-30, 30).sinh() * self.unit
+        return x.clamp(min=0) if self.is_never_negative and not self.training else x
 
 
-def build_model(name: str, arguments: dict[str, Any], task: Task | None) -> Module:
+def build_model(name: str, arguments: dict[str, Any], task: Task) -> Module:
     model: Any = CLASSES[name](**arguments)
-    if task is not None and task.center is not None and task.spread is not None:
-        model.lin_out = torch.nn.Sequential(model.lin_out, Rescale(task.center, task.spread))
+    if task.center is not None:
+        model.lin_out = torch.nn.Sequential(model.lin_out, Rescale(task))
     return model
 
 

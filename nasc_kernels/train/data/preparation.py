@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nasc_kernels.train.data.files import Contents, graphs_in
 from nasc_kernels.train.data.identity import INPUTS, digest
-from nasc_kernels.train.data.problem import Problem
-from nasc_kernels.train.data.tables.graph import Layout
+from nasc_kernels.train.data.problem import OneGraph, Problem
+from nasc_kernels.train.data.tables.layout import Layout
 from nasc_kernels.train.data.tasks import Task
 
 
@@ -18,25 +19,24 @@ from nasc_kernels.train.data.tasks import Task
 class Preparation:
     """Beside these, the settings say how edges and features were changed."""
 
-    digest: str  # Of all the data.
+    digest: str  # Of all the data, or empty if the checkpoint's version recorded none.
     input_digest: str  # Of the part that the model reads.
     task: Task
-    literal: bool  # As in `Task.of`.
     pooled: bool
     is_weighted: bool
     class_names: list[str] | None
     layout: Layout | None  # If the data came from tables.
     parts: Tensor | None = None  # The split of the stored model, as `Problem.parts_of` gives it.
     test_targets: Tensor | None = None
+    labels: Tensor | None = None  # Those of no validation or test row, if the model reads labels.
 
     @classmethod
-    def of(cls, contents: Contents, problem: Problem, literal: bool) -> Preparation:
+    def of(cls, contents: Contents, problem: Problem) -> Preparation:
         _, first = next(graphs_in(contents))
         return cls(
             digest(contents),
             digest(contents, INPUTS),
             problem.task,
-            literal,
             problem.pooled,
             problem.is_weighted,
             getattr(first, "class_names", None),
@@ -45,7 +45,11 @@ class Preparation:
 
     def on_split(self, problem: Problem, split: int) -> Preparation:
         parts, targets = problem.parts_of(split), problem.targets("test", split)
-        return replace(self, parts=parts, test_targets=targets)
+        labels = None
+        if isinstance(problem, OneGraph) and problem.known is not None:
+            y = problem.y.flatten()
+            labels = y.masked_fill(parts > 0, torch.nan if y.is_floating_point() else -1)
+        return replace(self, parts=parts, test_targets=targets, labels=labels)
 
     def as_dict(self) -> dict[str, Any]:
         layout = None if self.layout is None else self.layout.as_dict()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from nasc_kernels.graph import Graph
 from nasc_kernels.models.features import Features
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.files import Contents, graphs_in
-from nasc_kernels.train.data.inputs import large_graph, small_graph, tensor_of
+from nasc_kernels.train.data.inputs import Inputs, large_graph, small_graph, tensor_of
+from nasc_kernels.train.data.known import KnownLabels, Relation
 from nasc_kernels.train.data.splits import PARTS, random_parts
 from nasc_kernels.train.data.tasks import Task
 from nasc_kernels.train.errors import InputError
@@ -29,11 +30,13 @@ class OneGraph:
     y: Tensor
     masks: dict[str, Tensor]
     weight: Tensor | None = None
+    known: KnownLabels | None = None  # These features follow those of `x`.
+    is_table: bool = False
     pooled = False
 
     @property
     def in_channels(self) -> int:
-        return self.x.shape[1]
+        return self.x.shape[1] + (0 if self.known is None else self.known.width)
 
     @property
     def num_splits(self) -> int:
@@ -89,14 +92,22 @@ class ManyGraphs:
 Problem = OneGraph | ManyGraphs
 
 
-def prepare(contents: Contents, settings: Settings, literal: bool = False) -> Problem:
+def prepare(contents: Contents, settings: Settings, task: Task | None = None) -> Problem:
     """Check what a loader gave, apply the settings, and make a split if there is none.
 
-    `literal` is that of `Task.of`.
+    `task` is that of a model that exists already. Without it, the targets tell the task.
     """
     if isinstance(contents, Data):
-        return _one_graph(contents, settings, literal)
-    return _many_graphs(contents, settings, literal)
+        return _one_graph(contents, settings, task)
+    return _many_graphs(contents, settings, task)
+
+
+def known_labels(data: Data, inputs: Inputs, task: Task, y: Tensor) -> KnownLabels | None:
+    """The labels `y` as features, if the data's model takes them."""
+    if (kinds := getattr(data, "relations", None)) is None:
+        return None
+    codes = task.codes(task.targets(y.reshape(len(y), -1)))
+    return KnownLabels(codes, Relation(inputs.graph, inputs.weight), kinds)
 
 
 def small_graphs(contents: Contents, settings: Settings) -> list[Data]:
@@ -114,8 +125,8 @@ def small_graphs(contents: Contents, settings: Settings) -> list[Data]:
     return graphs
 
 
-def _one_graph(data: Data, settings: Settings, literal: bool) -> OneGraph:
-    x, graph, weight = large_graph(data, settings)
+def _one_graph(data: Data, settings: Settings, task: Task | None) -> OneGraph:
+    x, graph, weight = inputs = large_graph(data, settings)
     y, size = tensor_of(data, "y"), x.shape[0]
     if y.dim() not in (1, 2) or y.size(0) != size or not y.numel():
         raise InputError(f"y must have one row for each of the {size} nodes, got {list(y.shape)}")
@@ -126,11 +137,20 @@ def _one_graph(data: Data, settings: Settings, literal: bool) -> OneGraph:
         parts = random_parts(y, _is_labelled(y, settings), settings.seed)
         masks = {part: (parts == index)[:, None] for index, part in enumerate(PARTS)}
     used = torch.stack([mask.any(1) for mask in masks.values()]).any(0)
-    is_named = getattr(data, "class_names", None) is not None
-    metric = settings.metric or ("accuracy" if is_named else "mae" if "layout" in data else None)
-    task = Task.of(y[used], metric, literal)
-    task = task if literal else task.scaled_for(y[masks["train"][:, 0]])
-    return OneGraph(task, x, graph, task.targets(y), masks, weight)
+    is_named, is_table = getattr(data, "class_names", None) is not None, "layout" in data
+    train, *held = (y[mask[:, 0]] for mask in masks.values())
+    if task is not None:
+        task = task.settled(y[used])
+    elif is_table:
+        may_rank = settings.metric is None and all((part != part[0]).any() for part in held)
+        task = Task.of(y[used], settings.metric or ("accuracy" if is_named else "mae"))
+        task = replace(task, out_channels=len(data.class_names)) if is_named else task
+        task = task.for_table(train, may_rank)
+    else:
+        task = Task.of(y[used], settings.metric or ("accuracy" if is_named else None))
+        task = task.scaled_for(train)
+    known = known_labels(data, inputs, task, y)
+    return OneGraph(task, x, graph, task.targets(y), masks, weight, known, is_table)
 
 
 def _is_labelled(y: Tensor, settings: Settings) -> Tensor:
@@ -143,7 +163,7 @@ def _is_labelled(y: Tensor, settings: Settings) -> Tensor:
     return is_known & (y >= 0).all(1)
 
 
-def _many_graphs(contents: Contents, settings: Settings, literal: bool) -> ManyGraphs:
+def _many_graphs(contents: Contents, settings: Settings, task: Task | None) -> ManyGraphs:
     graphs = small_graphs(contents, settings)
     for graph, (name, data) in zip(graphs, graphs_in(contents), strict=True):
         try:
@@ -166,8 +186,9 @@ def _many_graphs(contents: Contents, settings: Settings, literal: bool) -> ManyG
         strata = y if pooled else torch.zeros(len(graphs), 2)
         part_of = random_parts(strata, _is_labelled(strata, settings), settings.seed)
     by_row = part_of.repeat_interleave(rows).to(torch.int8)
-    task = Task.of(y[by_row >= 0], settings.metric, literal)
-    task = task if literal else task.scaled_for(y[by_row == 0])
+    if task is None:
+        task = Task.of(y[by_row >= 0], settings.metric).scaled_for(y[by_row == 0])
+    task = task.settled(y[by_row >= 0])
     parts: dict[str, list[Data]] = {part: [] for part in PARTS}
     for graph, index in zip(graphs, part_of.tolist(), strict=True):
         if index >= 0:

@@ -6,7 +6,8 @@
 | `state_dict` | the best weights of the last finished run, or of the first run so far |
 | `runs`, `curves` | each finished run's result, and its figures epoch by epoch |
 | `progress` | what `Run.resume` needs for the run numbered `progress["run"]`, or None |
-| `preparation` | the fields of a `Preparation`, or None if version 1 wrote the file |
+| `preparation` | the fields of a `Preparation` |
+| `baselines` | the test scores of simpler guesses, once a model of tables is finished |
 """
 
 from __future__ import annotations
@@ -15,18 +16,16 @@ import io
 import os
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from nasc_kernels.train.config.build import build_model
 from nasc_kernels.train.data.preparation import Preparation
 from nasc_kernels.train.errors import InputError
+from nasc_kernels.train.loop.migration import Stored, from_version_1, from_version_2
 from nasc_kernels.train.outputs import replacing
 
-FORMAT_VERSION = 2
-
-Stored = dict[str, Any]
+FORMAT_VERSION = 3
 
 _KEYS = ("dataset", "settings", "model", "arguments", "state_dict", "runs", "progress")
 
@@ -58,9 +57,11 @@ def load(path: Path) -> Stored:
             f"{path} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}: upgrade nasc_kernels"
         )
-    if version not in (1, 2) or any(key not in stored for key in _KEYS):
+    if version not in (1, 2, 3) or any(key not in stored for key in _KEYS):
         raise InputError(f"{path} is not a checkpoint: give a file that nasc-train wrote")
-    return _from_version_1(stored) if version == 1 else stored
+    for migrate in (from_version_1, from_version_2)[version - 1 :]:
+        stored = migrate(stored)
+    return stored
 
 
 def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
@@ -73,7 +74,7 @@ def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
 
 
 def model_of(stored: Stored) -> torch.nn.Module:
-    task = stored["preparation"] and Preparation.from_dict(stored["preparation"]).task
+    task = Preparation.from_dict(stored["preparation"]).task
     model = build_model(stored["model"], stored["arguments"], task)
     model.load_state_dict(stored["state_dict"])
     return model.eval()
@@ -87,16 +88,3 @@ def _verified(path: Path) -> io.BytesIO:
             target.writestr(entry.filename, source.read(entry))
     copy.seek(0)
     return copy
-
-
-def _from_version_1(stored: Stored) -> Stored:
-    """Version 1 used no edge weights, and kept neither curves nor anything about the data."""
-    progress = stored["progress"]
-    if progress is not None:
-        progress |= {"run": len(stored["runs"]), "best_weights": stored["state_dict"], "curves": []}
-    settings = stored["settings"] | {"edge_weights": False}
-    return stored | {
-        "settings": settings,
-        "curves": [[] for _ in stored["runs"]],
-        "preparation": None,
-    }

@@ -18,6 +18,7 @@ from nasc_kernels.graph.graph import moved
 from nasc_kernels.models.features import Features
 from nasc_kernels.models.stack import Stack
 from nasc_kernels.train.config.settings import DEFAULT_FANOUT, SGFORMERS, Settings
+from nasc_kernels.train.data.known import beside, hidden_for_an_epoch
 from nasc_kernels.train.data.problem import ManyGraphs, OneGraph, Problem
 from nasc_kernels.train.errors import InputError
 from nasc_kernels.train.inference import infer_together
@@ -45,12 +46,17 @@ class Feed(Protocol):
 
     def items(self, split: int) -> Tensor: ...
 
+    def begin_epoch(self, items: Tensor, split: int, generator: torch.Generator) -> Tensor:
+        """Those of `items` that this epoch learns from."""
+
     def load(self, items: Tensor, split: int, carry: Carrier) -> Batch:
         """It may draw from torch's generator for the data's device, and from no other."""
 
     def forward(self, model: Module, batch: Batch) -> Predictions: ...
 
-    def predict(self, model: Module, part: str, split: int, ranks: Ranks) -> Predictions:
+    def predict(
+        self, model: Module, part: str, split: int, ranks: Ranks, shows_labels: bool = True
+    ) -> Predictions:
         """Exact predictions for "val" or "test". The processes share the work where they can."""
 
 
@@ -80,15 +86,32 @@ class _Nodes:
         self.weight = None if problem.weight is None else problem.weight.to(home)
         self.masks = {part: mask.to(home) for part, mask in problem.masks.items()}
         self.loads_on_host = home.type == "cpu"
+        self._own, self._known = self.x, problem.known and problem.known.to(home)
+        self._scored = self.masks["train"]  # The nodes whose loss counts in this epoch.
+        if self._known is not None:  # Tables have one split.
+            self._all_shown = self._known.features(self._scored[:, 0])
 
     def items(self, split: int) -> Tensor:
         return self._nodes_of("train", split)
+
+    def begin_epoch(self, items: Tensor, split: int, generator: torch.Generator) -> Tensor:
+        if self._known is None:
+            return items
+        hidden = hidden_for_an_epoch(self._nodes_of("train", split), generator)
+        shown = self.masks["train"].index_fill(0, hidden, False)
+        self._scored = self.masks["train"] & ~shown
+        self.x = beside(self._own, self._known.features(shown[:, split]))
+        return hidden
 
     def forward(self, model: Module, batch: Batch) -> Predictions:
         logits = model(*batch.inputs)
         return logits if batch.rows is None else logits.index_select(0, batch.rows), batch.y
 
-    def predict(self, model: Module, part: str, split: int, ranks: Ranks) -> Predictions:
+    def predict(
+        self, model: Module, part: str, split: int, ranks: Ranks, shows_labels: bool = True
+    ) -> Predictions:
+        if self._known is not None:
+            self.x = beside(self._own, self._all_shown * shows_labels)
         nodes = self._nodes_of(part, split)
         return self._all_logits(model, ranks)[nodes], self.y[nodes]
 
@@ -154,11 +177,15 @@ class Partitions(_Nodes):
     def items(self, split: int) -> Tensor:
         return torch.arange(self.sampler.num_nodes, device=self.y.device)
 
+    def begin_epoch(self, items: Tensor, split: int, generator: torch.Generator) -> Tensor:
+        super().begin_epoch(items, split, generator)
+        return items
+
     def load(self, items: Tensor, split: int, carry: Carrier) -> Batch:
         graph, weight = self.sampler.weighted_subgraph(items)
         weight = None if weight is None else carry(weight)
         inputs = self._features(items, carry), moved(graph, carry), weight
-        labelled = self.masks["train"][items, split].nonzero()[:, 0]
+        labelled = self._scored[items, split].nonzero()[:, 0]
         return Batch(inputs, carry.rows(self.y, items[labelled]), carry(labelled))
 
     def _all_logits(self, model: Module, ranks: Ranks) -> Tensor:
@@ -177,6 +204,9 @@ class GraphBatches:
     def items(self, split: int) -> Tensor:
         return torch.arange(len(self.problem.parts["train"]))
 
+    def begin_epoch(self, items: Tensor, split: int, generator: torch.Generator) -> Tensor:
+        return items
+
     def load(self, items: Tensor, split: int, carry: Carrier) -> Batch:
         return _joined([self.problem.parts["train"][item] for item in items.tolist()], carry)
 
@@ -188,7 +218,9 @@ class GraphBatches:
             logits = global_mean_pool(logits, batch.graph_of, batch.y.size(0))
         return logits, batch.y
 
-    def predict(self, model: Module, part: str, split: int, ranks: Ranks) -> Predictions:
+    def predict(
+        self, model: Module, part: str, split: int, ranks: Ranks, shows_labels: bool = True
+    ) -> Predictions:
         graphs, own = self.problem.parts[part], []
         size = self.settings.batch_size or len(graphs)
         starts = range(0, len(graphs), size)

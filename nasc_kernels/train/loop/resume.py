@@ -11,7 +11,7 @@ from nasc_kernels.train.config.settings import Settings, flag_of
 from nasc_kernels.train.data.preparation import Preparation
 from nasc_kernels.train.data.problem import Problem
 from nasc_kernels.train.errors import InputError
-from nasc_kernels.train.loop.checkpoint import Stored
+from nasc_kernels.train.loop.migration import Stored
 
 _LIMITS = ("epochs", "patience")
 
@@ -28,22 +28,21 @@ def settings_of(stored: Stored, given: dict[str, Any], path: Path) -> Settings:
     return replace(before, **given)
 
 
-def is_literal(stored: Stored) -> bool:
-    """Whether the task must be told from the targets as format version 1 told it."""
-    return stored["preparation"] is None or stored["preparation"]["literal"]
-
-
 def check_data(stored: Stored, name: str, problem: Problem, now: Preparation, path: Path) -> None:
-    if stored["preparation"] is not None:
+    if stored["preparation"]["digest"]:
         is_same = stored["preparation"]["digest"] == now.digest
     else:
         before = (stored["arguments"][f"{side}_channels"] for side in ("in", "out"))
         is_same = (stored["dataset"], *before) == (name, problem.in_channels, now.task.out_channels)
     if not is_same:
-        raise InputError(
-            f"{path} was trained on other data, with other features, edges, labels or splits than "
-            f"{name} has now: restore that data, or start afresh with another --checkpoint"
-        )
+        raise other_data(name, path)
+
+
+def other_data(name: str, path: Path) -> InputError:
+    return InputError(
+        f"{path} was trained on other data, with other features, edges, labels or splits than "
+        f"{name} has now: restore that data, or start afresh with another --checkpoint"
+    )
 
 
 def reopened(stored: Stored, settings: Settings, total: int) -> tuple[Stored, Settings]:
@@ -65,6 +64,6 @@ def reopened(stored: Stored, settings: Settings, total: int) -> tuple[Stored, Se
     elif len(finished) > 1 or stored["progress"] is None:
         why = "its optimizer's state was not kept; start afresh with another --checkpoint"
     else:
-        return stored | {"runs": [], "curves": []}, settings
+        return stored | {"runs": [], "curves": [], "baselines": None}, settings
     warnings.warn(f"nothing is trained, as the last run is finished: {why}", stacklevel=2)
     return stored, replace(settings, epochs=before.epochs, patience=before.patience)

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from nasc_kernels.train.config.build import arguments_for, build_model
 from nasc_kernels.train.config.settings import Settings
-from nasc_kernels.train.data.problem import Problem
+from nasc_kernels.train.data.problem import OneGraph, Problem
+from nasc_kernels.train.data.tasks import CLASSES
 from nasc_kernels.train.errors import Diverged, InputError
+from nasc_kernels.train.loop import judging
 from nasc_kernels.train.loop.feeds import Batch, Feed
 from nasc_kernels.train.loop.optimizer import make_optimizer, set_rate, take_step
 from nasc_kernels.train.loop.prefetch import Carrier, load_ahead
@@ -41,6 +43,8 @@ class Run:
         self.best_loss = self.best_score = math.nan
         self.best_weights: dict[str, Tensor] = {}
         self.diverged = False
+        # A small table's score peaks at once, long before its probabilities are of any use.
+        self._breaks_ties = isinstance(problem, OneGraph) and problem.is_table
         self.curves: Curves = []
         self._losses: list[Tensor] = []
         self.on_validation: Callable[[Tensor, Tensor], None] | None = None  # Takes logits and y.
@@ -89,7 +93,7 @@ class Run:
         self._losses.append(loss.detach())
 
     def finish(self) -> dict[str, Any]:
-        """Go back to the best epoch and test it. Nothing else reads the test split."""
+        """Go back to the best epoch and test it. No choice is made by the test split."""
         self.model.load_state_dict(self.best_weights)
         return {
             "run": self.index,
@@ -102,6 +106,23 @@ class Run:
             "seconds": self.seconds,
             "parameters": sum(weight.numel() for weight in self.model.parameters()),
         }
+
+    @torch.no_grad()
+    def details(self, problem: OneGraph) -> dict[str, Any]:
+        """More of a finished run's result, for tables."""
+
+        def predict(part: str, shows_labels: bool = True) -> tuple[Tensor, Tensor]:
+            return self.feed.predict(self.model.eval(), part, 0, self.ranks, shows_labels)
+
+        found: dict[str, Any] = {}
+        if problem.known is not None:
+            found["val_constant"] = judging.constant_score(problem, "val")
+            found["val_without_labels"] = self.task.score(*predict("val", shows_labels=False))
+        if self.task.kind == CLASSES:
+            found["leaning"] = leaning = judging.best_leaning(self.task, *predict("val"))
+            logits, y = predict("test")
+            found["classes"] = judging.by_class(self.task, self.task.decide(logits, leaning), y)
+        return found
 
     def progress(self) -> dict[str, Any]:
         """What `resume` needs."""
@@ -124,10 +145,8 @@ class Run:
         def load(job: tuple[Tensor, bool], carry: Carrier) -> Batch:
             return self.feed.load(job[0], self.split, carry)
 
-        jobs, device = (
-            self.ranks.deal(self._items, self.settings.batch_size, order),
-            self.ranks.device,
-        )
+        items, device = self.feed.begin_epoch(self._items, self.split, order), self.ranks.device
+        jobs = self.ranks.deal(items, self.settings.batch_size, order)
         if self.feed.loads_on_host and device.type == "cuda":
             return ((batch, job[1]) for job, batch in load_ahead(load, jobs, device))
         return ((load(job, Carrier(device)), job[1]) for job in jobs)
@@ -161,6 +180,7 @@ class Run:
             return
         by_loss = self.settings.select == "loss"
         better = loss < self.best_loss if by_loss else self.task.is_better(score, self.best_score)
+        better |= self._breaks_ties and score == self.best_score and loss < self.best_loss
         if better or not self.best_epoch:
             self.best_epoch, self.best_loss, self.best_score = self.epoch, loss, score
             self.best_weights = self._weights()

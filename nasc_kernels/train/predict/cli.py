@@ -9,8 +9,8 @@ from nasc_kernels.train import flags
 from nasc_kernels.train.config.settings import SIZE
 from nasc_kernels.train.data.datasets import load_named
 from nasc_kernels.train.loop.ranks import device_named
-from nasc_kernels.train.outputs import check_outputs
-from nasc_kernels.train.predict.predictions import format_of
+from nasc_kernels.train.outputs import check_kind, check_outputs
+from nasc_kernels.train.predict.predictions import are_predictions, format_of
 from nasc_kernels.train.predict.predictor import load_predictor
 from nasc_kernels.train.terminal import OneLineParser, run_command
 
@@ -27,6 +27,7 @@ def _predict(args: Namespace) -> None:
     check_outputs(
         {"--out": args.out}, flags.input_files(args) | {"the checkpoint": args.checkpoint}
     )
+    check_kind(args.out, "--out", are_predictions)
     predictor = load_predictor(args.checkpoint, device_named(args.device))
     options = {name: getattr(args, name) for name in ("embeddings", "alpha", "batch_size")}
     options |= {name: getattr(args, name) for name in flags.READING}
@@ -52,7 +53,7 @@ def _parser() -> ArgumentParser:
     add("checkpoint", type=flags.path, metavar="CHECKPOINT", help="what --checkpoint wrote")
     flags.add_sources(parser, required=True)
     add("--out", type=flags.path, required=True, metavar="FILE", help=".csv, .tsv or .parquet")
-    add("--all-probabilities", action="store_true", help="add a column for each class")
+    add("--all-probabilities", action="store_true", help="a column for each of over 10 classes too")
     add("--embeddings", action="store_true", help="add each node's hidden features")
     add("--alpha", action="store_true", help="add NASC's α for each layer")
     text = "nodes at a time, layer by layer; 0: all. By default only a large graph is split"

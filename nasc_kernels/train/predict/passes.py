@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from nasc_kernels.models import GCNII, SGFormer
 from nasc_kernels.models.stack import Stack
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.inputs import Inputs
+from nasc_kernels.train.data.known import KnownLabels, beside
 from nasc_kernels.train.errors import InputError
 from nasc_kernels.train.inference import Outputs, Wanted, infer_together, is_gcn
 from nasc_kernels.train.loop.ranks import Ranks
 from nasc_kernels.train.sampler import NeighborSampler
 
 LARGE = 2**25  # nodes × width, from which a graph is run layer-wise
-_NODES_A_BATCH = 2**16
+_NODES_A_BATCH, _FOLDS = 2**16, 5
 
 
 @torch.no_grad()
@@ -39,6 +41,23 @@ def on_graph(
         return infer_together(model, x, sampler, batch_size, Ranks(device), wanted)
     weight = None if weight is None else weight.to(device)
     return _at_once(model, (x.to(device), graph.to(device), weight), wanted)
+
+
+def with_known_labels(
+    run: Callable[[Inputs], Outputs], inputs: Inputs, known: KnownLabels, shown: Tensor
+) -> Outputs:
+    """Nodes without a label see all that are `shown`. The others see four fifths, not their own."""
+
+    def seeing(labels: Tensor) -> Outputs:
+        return run(inputs._replace(x=beside(inputs.x, known.features(labels))))
+
+    outputs, nodes = seeing(shown), shown.nonzero()[:, 0]
+    order = torch.randperm(len(nodes), generator=torch.Generator().manual_seed(0))
+    for fold in filter(len, nodes[order].tensor_split(_FOLDS)):
+        others = seeing(shown.index_fill(0, fold, False))
+        for rows, new in zip(outputs.tensors(), others.tensors(), strict=True):
+            rows[fold] = new[fold]
+    return outputs
 
 
 @torch.no_grad()

@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from nasc_kernels.train.data.tables.reading import COMPRESSIONS, database
+from nasc_kernels.train.data.tables.sources import COMPRESSIONS, Dialect, Habits, Source, database
 from nasc_kernels.train.errors import InputError
 from nasc_kernels.train.outputs import check_outputs, drafting
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_CLASSES_RANKED = 10  # So many get a column of probabilities unasked.
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
@@ -35,6 +37,7 @@ class Predictions:
         alpha: Each layer's α, as the mean over the channels, if asked for.
         split: "train", "val", "test" or None, if this is the data of the training.
         metric, test_score: The score over the test rows of that data.
+        known: The label that the table of nodes has, or None or NaN.
     """
 
     keys: dict[str, np.ndarray]
@@ -47,6 +50,7 @@ class Predictions:
     split: np.ndarray | None
     metric: str
     test_score: float | None
+    known: np.ndarray | None = None
 
     def columns(self, all_probabilities: bool = False) -> dict[str, np.ndarray]:
         """The table, by column. A name that is taken gets a trailing underscore."""
@@ -88,10 +92,12 @@ class Predictions:
         if self.classes is None or self.probabilities is None:
             yield from _numbered("probability", self.probabilities)
         else:
-            yield "probability", self.probabilities.max(1)
-            names = (f"probability_{name}" for name in self.classes)
-            yield from zip(names, self.probabilities.T, strict=True) if all_probabilities else ()
+            yield "probability", self.probabilities[self.values[:, None] == self.classes]
+            if all_probabilities or len(self.classes) <= _CLASSES_RANKED:
+                names = (f"probability_{name}" for name in self.classes)
+                yield from zip(names, self.probabilities.T, strict=True)
         yield from _numbered("split", self.split)
+        yield from _numbered(f"known_{self.label}", self.known)
         yield from _numbered("alpha", self.alpha)
         yield from _numbered("embedding", self.embeddings)
 
@@ -104,6 +110,16 @@ def format_of(path: Path) -> tuple[str | None, Literal["none", "gzip", "zstd"]]:
     if (kind := before if last in COMPRESSIONS else last) not in _SEPARATORS:
         raise InputError(f"cannot tell the format of {path}: end it in .csv, .tsv or .parquet")
     return _SEPARATORS[kind], COMPRESSIONS.get(last, "none")
+
+
+def are_predictions(path: Path) -> bool:
+    """Whether a table has the columns that `Predictions.write` gives it, and no others."""
+    with closing(Source(path, "nodes", Dialect(), Habits())) as source:
+        names = source.top[0]
+    is_of_arrays = re.fullmatch(r"(graph,|node,)+y(_1)?(,.*)?", ",".join(names[:4]))
+    is_marked = any(re.fullmatch(r"probability(_1)?_*|known_.*", name, re.S) for name in names)
+    added = r"y(_\d+)?|split_*|probability.*|known_.*|(alpha|embedding)_\d+_*"
+    return bool(is_of_arrays or is_marked) and all(re.fullmatch(added, n, re.S) for n in names[2:])
 
 
 def _numbered(name: str, values: np.ndarray | None) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,27 +1,36 @@
-"""The nodes' columns as features: numbers are standardised, and categories are one-hot."""
+"""Columns as features: numbers and dates are standardised, and categories are one-hot."""
 
 from __future__ import annotations
 
+import re
+import unicodedata
 import warnings
 from collections.abc import Collection, Iterator, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nasc_kernels.train.data.tables.numbers import Numbers, read_numbers, stray_fault
-from nasc_kernels.train.data.tables.reading import Table
-from nasc_kernels.train.errors import check_memory
+from nasc_kernels.train.data.tables.table import Table
+from nasc_kernels.train.data.tables.values import are_missing, meanings, read_numbers, stray_fault
+from nasc_kernels.train.errors import InputError, check_memory
 
-MAX_CATEGORIES = 1_000  # A column's rarer values count as missing.
+MAX_CATEGORIES = {"nodes": 1_000, "links": 50}  # A column's rarer values count as missing.
+
+_CONSTANT, _SECOND_ID = "the same in all training rows", "a second id"
+_NAMES_A_THING = ("id", "uid", "uuid", "zip", "zipcode", "postcode")  # As a name's last word.
+_MAY_NAME_A_THING = ("account", "code", "index", "key", "no", "nr", "number", "phone", "ref")
+_MEASURES_TIME = ("at", "created", "date", "epoch", "time", "timestamp", "ts")
 
 
 class Column(NamedTuple):
     """How one column is encoded, as learnt from the training rows.
 
     A missing number becomes the mean, and sets a second feature if the column `has_gaps`. A missing
-    or new category sets none of its column's features.
+    or new category sets none of its column's features. The `kind` is "number", "date", "category",
+    or "text" for categories that are known by their spelling in lower case, and not by meaning.
     """
 
     name: str
@@ -29,71 +38,89 @@ class Column(NamedTuple):
     mean: float = 0.0
     spread: float = 1.0
     has_gaps: bool = False
+    kind: str = "number"
+    unit: str = ""
 
     @property
     def width(self) -> int:
         return 1 + self.has_gaps if self.categories is None else len(self.categories)
 
 
+class Feature(NamedTuple):
+    """A column with each row's value: a number or NaN, or the place of a category or -1."""
+
+    column: Column
+    values: np.ndarray
+
+    def entries(self) -> Iterator[tuple[np.ndarray | int, np.ndarray]]:
+        """Pairs of the feature that each row sets, counted within the column, and its value."""
+        column, values = self
+        if column.categories is not None:
+            yield values.clip(min=0), values >= 0
+            return
+        is_gap = np.isnan(values)
+        yield 0, np.where(is_gap, 0.0, (values - column.mean) / column.spread)
+        if column.has_gaps:
+            yield 1, is_gap
+
+
 def fit(
-    table: Table, columns: Sequence[int], categorical: Collection[int], mark: str, train: np.ndarray
-) -> tuple[list[Column], dict[str, str]]:
-    """The columns that can be learnt from, and the reason for leaving out each other one."""
-    fitted, unused = [], {}
-    for at, numbers in zip(columns, read_numbers(table, columns, mark), strict=True):
-        name = table.names[at]
-        if at in categorical or not numbers.is_numeric:
-            found = _fit_categories(table, at, train)
+    table: Table, kinds: dict[int, str | None], train: np.ndarray
+) -> tuple[list[Feature], dict[str, str]]:
+    """The columns that can be learnt from, and the reason for leaving out each other one.
+
+    `kinds` has "category" or "number" for a column that the user declared so, and else None.
+    """
+    found = {table.names[at]: _fit(table, at, kind, train) for at, kind in kinds.items()}
+    unused = {name: each for name, each in found.items() if isinstance(each, str)}
+    return [each for each in found.values() if not isinstance(each, str)], unused
+
+
+def read(table: Table, columns: Sequence[Column]) -> list[Feature]:
+    """These columns of another table."""
+    found = []
+    for column in columns:
+        at = table.find(column.name, "the model")
+        if column.categories is not None:
+            keys = _keys(table, at, column.kind)
+            values, is_empty = _places(table, at, keys, column.categories), not any(keys)
         else:
-            _refuse_strays(table, at, numbers, ", or give the column to --categorical or --ignore")
-            found = fit_numbers(name, numbers.values[train])
-        if isinstance(found, str):
-            unused[name] = found
-        else:
-            fitted.append(found)
-    return fitted, unused
+            numbers = read_numbers(table, at, "dates" if column.kind == "date" else "decimal")
+            if numbers.strays.size:
+                raise stray_fault(table, at, numbers, column.kind)
+            values, is_empty = numbers.values, bool(np.isnan(numbers.values).all())
+            if numbers.unit != column.unit and not is_empty:
+                raise InputError(
+                    f"{table.place(at)} has the unit {numbers.unit!r}, and in training had "
+                    f"{column.unit!r}: write it as it was then"
+                )
+        if is_empty and len(table):
+            doubt = "is empty in every row, so the model has to do without it"
+            warnings.warn(f"{table.place(at)} {doubt}", stacklevel=2)
+        found.append(Feature(column, values))
+    return found
 
 
-def fit_numbers(name: str, values: np.ndarray) -> Column | str:
-    known = values[~np.isnan(values)]
-    has_gaps = known.size < values.size
-    if not known.size or (known.min() == known.max() and not has_gaps):
-        return "the same in all training rows"
-    spread = float(known.std()) if known.min() < known.max() else 1.0
-    return Column(name, None, float(known.mean()), spread, has_gaps)
-
-
-def _fit_categories(table: Table, at: int, train: np.ndarray) -> Column | str:
-    table.db.register("training", {"node": np.flatnonzero(train)})
-    counted = table.rows(
-        f"""SELECT {_category(at)} AS value, count(*) AS count, sum(count(*)) OVER ()
-        FROM {table.view} JOIN training ON {table.view}.rowid = node
-        WHERE NOT list_contains($marks, lower(c{at}))
-        GROUP BY value ORDER BY count DESC, value LIMIT {MAX_CATEGORIES}""",
-        marks=table.dialect.marks,
-    )
-    if not counted or counted[0][1] == np.count_nonzero(train):
-        return "the same in all training rows"
-    repeated = {value: count for value, count, _ in counted if count > 1}
-    if 2 * sum(repeated.values()) < counted[0][2]:
-        return "too many different values"
-    return Column(table.names[at], sorted(repeated))
-
-
-def encode(table: Table, columns: Sequence[Column], mark: str, size: int) -> Tensor:
+def encode(features: Sequence[Feature], size: int, what: str) -> Tensor:
     """`[size, features]`, which is sparse where categories make it mostly zero."""
-    width = sum(column.width for column in columns)
-    entries = sum(column.width if column.categories is None else 1 for column in columns)
+    width = sum(column.width for column, _ in features)
+    entries = sum(column.width if column.categories is None else 1 for column, _ in features)
     is_sparse = 10 * entries < width
-    check_memory(size * (60 * entries if is_sparse else 4 * width), f"the features of {table.path}")
+    check_memory(size * (60 * entries if is_sparse else 8 * width), what)
+    starts = np.cumsum([0, *(column.width for column, _ in features)])
+    pairs = (
+        (start + places, values)
+        for start, feature in zip(starts, features, strict=False)
+        for places, values in feature.entries()
+    )
     nodes = np.arange(size)
     if not is_sparse:
         x = np.zeros((size, width), np.float32)
-        for places, values in _entries(table, columns, mark):
+        for places, values in pairs:
             x[nodes if np.ndim(places) else slice(None), places] = values
         return torch.from_numpy(x)
-    pairs = [np.broadcast_arrays(*pair) for pair in _entries(table, columns, mark)]
-    places, values = (np.stack(side, axis=1).ravel() for side in zip(*pairs, strict=True))
+    spread = [np.broadcast_arrays(*pair) for pair in pairs]
+    places, values = (np.stack(side, axis=1).ravel() for side in zip(*spread, strict=True))
     indices = torch.from_numpy(np.stack([nodes.repeat(entries), places]))
     matrix = torch.sparse_coo_tensor(
         indices, torch.from_numpy(values).float(), (size, width), check_invariants=True
@@ -101,52 +128,126 @@ def encode(table: Table, columns: Sequence[Column], mark: str, size: int) -> Ten
     return matrix.coalesce()
 
 
-def _entries(
-    table: Table, columns: Sequence[Column], mark: str
-) -> Iterator[tuple[np.ndarray | int, np.ndarray]]:
-    """Pairs of the feature that each node sets and its value there."""
-    positions = [table.find(column.name, "the model") for column in columns]
-    numeric = [at for at, each in zip(positions, columns, strict=True) if each.categories is None]
-    readings, start = read_numbers(table, numeric, mark), 0
-    for at, column in zip(positions, columns, strict=True):
+def warn_of_leaks(
+    table: Table, features: Sequence[Feature], y: np.ndarray, train: np.ndarray, open_: np.ndarray
+) -> None:
+    """Name a column that gives the label away, or that the rows to predict, `open_`, all lack."""
+    y, is_amount = y[train], y.dtype.kind == "f"
+    for column, values in features:
+        is_gap = np.isnan(values) if column.categories is None else values < 0
         if column.categories is not None:
-            codes = codes_of(table, _category(at), column.categories)
-            _warn_of_unknown(table, at, codes)
-            yield start + codes.clip(min=0), codes >= 0
+            copies = not is_amount and _determines(values[train], y)
         else:
-            _refuse_strays(table, at, numbers := next(readings))
-            yield start, np.nan_to_num((numbers.values - column.mean) / column.spread)
-            if column.has_gaps:
-                yield start + 1, np.isnan(numbers.values)
-        start += column.width
+            copies = _correlates(values[train], y) if is_amount else _determines(values[train], y)
+        if copies or (column.has_gaps and not is_amount and _determines(is_gap[train], y)):
+            doubt = "gives the label away: unless it is known before the label is, --ignore it"
+        elif is_gap[open_].sum() == open_.sum() >= 5 and is_gap[train].mean() < 0.2:
+            doubt = "is empty in every row to predict, so the score flatters: --ignore it"
+        else:
+            continue
+        warnings.warn(f"{table.path}, column {column.name!r} {doubt}", stacklevel=2)
 
 
-def _category(at: int) -> str:
-    return f"lower(nfc_normalize(c{at}))"
+def _determines(values: np.ndarray, y: np.ndarray) -> bool:
+    """Whether knowing the value mends nearly all mistakes of the constant guess."""
+    kinds, codes = np.unique(values, return_inverse=True)
+    counts = np.bincount(y)
+    if len(kinds) > min(4 * len(counts), len(y) // 4) or len(y) - counts.max() < 5:
+        return False
+    pairs, sizes = np.unique(codes * len(counts) + y, return_counts=True)
+    best = np.zeros(len(kinds), int)
+    np.maximum.at(best, pairs // len(counts), sizes)
+    return bool(len(y) - best.sum() <= 0.02 * (len(y) - counts.max()))
 
 
-def _warn_of_unknown(table: Table, at: int, codes: np.ndarray) -> None:
-    sql = f"SELECT coalesce(NOT list_contains($marks, lower(c{at})), false) FROM {table.view}"
-    (has_value,) = table.arrays(f"{sql} ORDER BY rowid", marks=table.dialect.marks)
-    if (unknown := np.flatnonzero(has_value & (codes < 0))).size:
+def _correlates(values: np.ndarray, y: np.ndarray) -> bool:
+    values, y = values[~np.isnan(values)], y[~np.isnan(values)]
+    return (
+        len(y) > 9 and np.ptp(values) * np.ptp(y) > 0 and np.corrcoef(values, y)[0, 1] ** 2 > 0.998
+    )
+
+
+def _fit(table: Table, at: int, kind: str | None, train: np.ndarray) -> Feature | str:
+    words = _words(table.names[at])
+    if kind == "category" or (kind is None and words[-1] in _NAMES_A_THING):
+        return _fit_categories(table, at, train)
+    name, numbers = "number", read_numbers(table, at)
+    if not numbers.is_numeric:
+        name, numbers = "date", read_numbers(table, at, "dates")
+    if not numbers.is_numeric:
+        if kind == "number" and numbers.strays.size:
+            raise table.fault(int(numbers.strays[0]), at, "is not a number: check --numeric")
+        return _fit_categories(table, at, train)
+    if numbers.strays.size:
+        advice = ", or give the column to --categorical or --ignore"
+        raise stray_fault(table, at, numbers, name, advice)
+    if kind is None and name == "number" and _is_second_id(words, numbers.values):
+        return f"{_SECOND_ID}; see --numeric"
+    values = numbers.values[train]
+    known = values[~np.isnan(values)]
+    has_gaps, varies = known.size < values.size, bool(known.size) and known.min() < known.max()
+    if not known.size or not (varies or has_gaps):
+        return _CONSTANT
+    mean, spread = float(known.mean()), float(known.std()) if varies else 1.0
+    column = Column(table.names[at], None, mean, spread, has_gaps, name, numbers.unit)
+    return Feature(column, numbers.values)
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)] or [""]
+
+
+def _is_second_id(words: Collection[str], values: np.ndarray) -> bool:
+    """Whole numbers that never repeat, and that are named, counted or as long as ids are."""
+    values = values[~np.isnan(values)]
+    low, high = values.min(), values.max()
+    if low < 0 or high - low + 1 < values.size or values.size < 10 or (values % 1).any():
+        return False
+    if np.unique(values).size < 0.99 * values.size or set(words) & set(_MEASURES_TIME):
+        return False
+    counts = (np.diff(values) == 1).all() and not 1 < low < 1000
+    is_long = low >= 10**7 and len(f"{low:.0f}") == len(f"{high:.0f}")
+    return [*words][-1] in _MAY_NAME_A_THING or bool(counts or is_long)
+
+
+def _keys(table: Table, at: int, kind: str) -> list[str]:
+    """The category of each of a column's texts, or "" for a missing value."""
+    texts = table.columns[at].texts()
+    if kind == "text":
+        keys = ["".join(c.lower()[0] for c in unicodedata.normalize("NFC", t)) for t in texts]
+    else:
+        keys = meanings(table, at)
+    for index in np.flatnonzero(are_missing(table, texts)):
+        keys[index] = ""
+    return keys
+
+
+def _fit_categories(table: Table, at: int, train: np.ndarray) -> Feature | str:
+    keys, counts = _keys(table, at, "category"), dict[str, int]()
+    by_text = np.bincount(table.columns[at].codes[train], minlength=len(keys))
+    for key, count in zip(keys, by_text.tolist(), strict=True):
+        if key and count:
+            counts[key] = counts.get(key, 0) + count
+    if not counts or max(counts.values()) == np.count_nonzero(train):
+        return _CONSTANT
+    repeated = sorted((-count, key) for key, count in counts.items() if count > 1)
+    if not repeated:
+        return f"{_SECOND_ID}, or free text"
+    repeated = repeated[: MAX_CATEGORIES[table.source.role]]
+    if -2 * sum(count for count, _ in repeated) < sum(counts.values()):
+        return "too many different values"
+    categories = [key for _, key in repeated]
+    if table.source.role == "nodes":  # The links' stay in order of frequency.
+        categories.sort()
+    column = Column(table.names[at], categories, kind="category")
+    return Feature(column, _places(table, at, keys, categories))
+
+
+def _places(table: Table, at: int, keys: list[str], categories: list[str]) -> np.ndarray:
+    places = {"": -1} | {key: place for place, key in enumerate(categories)}
+    found = np.fromiter(map(places.get, keys, repeat(-2)), np.int32)[table.columns[at].codes]
+    if (unknown := np.flatnonzero(found == -2)).size:
         others = f", as do those of {unknown.size - 1:,} more rows" * (unknown.size > 1)
         cause = f"is too rare in the training rows to be learnt, so it counts as missing{others}"
-        warnings.warn(str(table.fault(table.row_at(int(unknown[0])), at, cause)), stacklevel=2)
-
-
-def codes_of(table: Table, cell: str, values: list[str]) -> np.ndarray:
-    """For each row of a kept table, the place in `values` of the SQL expression `cell`, or -1."""
-    nodes, found = table.arrays(
-        f"""SELECT {table.view}.rowid, code FROM {table.view}
-        JOIN (SELECT unnest($values) AS value, unnest(range({len(values)})) AS code)
-        ON {cell} = value""",
-        values=values,
-    )
-    codes = np.full(table.rows(f"SELECT count(*) FROM {table.view}")[0][0], -1)
-    codes[nodes] = found
-    return codes
-
-
-def _refuse_strays(table: Table, at: int, numbers: Numbers, advice: str = "") -> None:
-    if numbers.strays.size:
-        raise stray_fault(table, table.row_at(int(numbers.strays[0])), at, advice)
+        table.warn(int(unknown[0]), at, cause)
+    return found.clip(min=-1)

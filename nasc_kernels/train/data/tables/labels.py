@@ -2,102 +2,123 @@
 
 from __future__ import annotations
 
-import warnings
+import math
+import re
+import unicodedata
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nasc_kernels.train.data.splits import PARTS, stratified
-from nasc_kernels.train.data.tables.features import codes_of
-from nasc_kernels.train.data.tables.numbers import read_numbers, stray_fault
-from nasc_kernels.train.data.tables.reading import Table
+from nasc_kernels.train.data.tables import values
+from nasc_kernels.train.data.tables.table import Table
 from nasc_kernels.train.data.tasks import are_amounts
 from nasc_kernels.train.errors import InputError
 
 MAX_CLASSES = 10_000
 
-_MAY_BE_CLASSES = ("na", "none")  # Among labels that are words, these are words too.
+_MAY_BE_CLASSES = ("na", "nat", "none")  # Among labels that are words, these are words too.
 _PART_NAMES = {
     **dict.fromkeys(("train", "training"), 0),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), 1),
     **dict.fromkeys(("test", "testing"), 2),
+    "predict": -1,
 }
 
 
-def read_labels(
-    table: Table, at: int, mark: str, metric: str | None
-) -> tuple[Tensor, list[str] | None]:
+def read_labels(table: Table, at: int, metric: str | None) -> tuple[Tensor, list[str] | None]:
     """Class numbers with their names, or amounts. A row without a label has -1, or NaN."""
-    (numbers,) = read_numbers(table, [at], mark)
-    place = f"{table.path}, column {table.names[at]!r}"
-    known = torch.from_numpy(numbers.values[~np.isnan(numbers.values)])
-    is_numeric = numbers.is_numeric or metric == "mae"
-    if metric == "mae" or (is_numeric and metric is None and not _are_codes(table, at)):
-        is_amount = metric == "mae" or are_amounts(known, place)
-        if numbers.strays.size:
-            advice = "" if metric else ", or add --metric accuracy if it is a class"
-            raise stray_fault(table, table.row_at(int(numbers.strays[0])), at, advice)
-        if is_amount:
-            return torch.from_numpy(numbers.values), None
-    marks = table.dialect.marks
-    if not is_numeric and table.dialect.missing is None:
-        marks = [text for text in marks if text not in _MAY_BE_CLASSES]
-    found = table.rows(
-        f"""SELECT DISTINCT nfc_normalize(c{at}) AS name FROM {table.view}
-        WHERE NOT list_contains($marks, lower(c{at}))
-        ORDER BY TRY_CAST(name AS DOUBLE), name LIMIT {MAX_CLASSES + 1}""",
-        marks=marks,
-    )
-    classes = [name for (name,) in found]
-    if not 2 <= len(classes) <= MAX_CLASSES:
-        count = f"over {MAX_CLASSES:,}" if classes[1:] else len(classes)
+    texts, codes = table.columns[at].texts(), table.columns[at].codes
+    are_codes = any(re.match(r"0\d", text) for text in texts)  # As "007" is.
+    if metric == "mae" or (metric is None and not are_codes):
+        numbers = values.read_numbers(table, at)
+        if numbers.is_numeric or metric == "mae":
+            known = torch.from_numpy(numbers.values[~np.isnan(numbers.values)])
+            is_amount = metric == "mae" or are_amounts(known, table.place(at))
+            if numbers.strays.size:
+                advice = "" if metric else ", or add --metric accuracy if it is a class"
+                raise values.stray_fault(table, at, numbers, "number", advice)
+            if is_amount:
+                return torch.from_numpy(numbers.values), None
+    keys, is_missing = values.meanings(table, at), values.are_missing(table, texts)
+    counts = np.bincount(codes, minlength=len(texts)) * ~is_missing
+    names: dict[str, str] = {}  # A class is called as it is most often written.
+    for index in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]:
+        names.setdefault(keys[index], unicodedata.normalize("NFC", texts[index]))
+    if values.marks_of(table) is None and math.inf in map(_as_number, names):
+        for index in (index for index, key in enumerate(keys) if key in _MAY_BE_CLASSES):
+            cause = (
+                f"may be a class or no label: add --missing {texts[index]} if it is no label, "
+                "or --missing '' if it is a class"
+            )
+            raise table.fault(int((codes == index).argmax()), at, cause)
+    if not 2 <= len(names) <= MAX_CLASSES:
         raise InputError(
-            f"{place} has {count} different labels, and there must be 2 to {MAX_CLASSES:,}: "
-            "check --label"
+            f"{table.place(at)} has {len(names):,} different labels, and there must be 2 to "
+            f"{MAX_CLASSES:,}: check --label"
         )
-    _warn_of_doubts(place, classes, table.dialect.missing is None)
-    return torch.from_numpy(codes_of(table, f"nfc_normalize(c{at})", classes)), classes
+    order = sorted(names, key=lambda key: (_as_number(key), key))
+    places = {key: place for place, key in enumerate(order)}
+    y = np.where(is_missing, -1, [places.get(key, -1) for key in keys])
+    return torch.from_numpy(y[codes]), [names[key] for key in order]
 
 
-def _are_codes(table: Table, at: int) -> bool:
-    """Whether a label begins with a zero that a number would not have, as "007" does."""
-    return table.rows(rf"SELECT bool_or(regexp_matches(c{at}, '^0\d')) FROM {table.view}")[0][0]
+def read_known(table: Table, at: int, classes: list[str] | None) -> Tensor:
+    """The labels of another table, as `read_labels` gave those of training."""
+    texts, codes = table.columns[at].texts(), table.columns[at].codes
+    if classes is None:
+        y, strays, _ = values.read_numbers(table, at)
+    else:
+        meant = {key: place for place, key in enumerate(values.meanings(table, at, classes))}
+        exact = {name: place for place, name in enumerate(classes)}
+        keys, is_missing = values.meanings(table, at), values.are_missing(table, texts)
+        found = [
+            exact.get(unicodedata.normalize("NFC", text), -1 if lacks else meant.get(key, -2))
+            for text, key, lacks in zip(texts, keys, is_missing, strict=True)
+        ]
+        y = np.array(found)[codes]
+        y, strays = y.clip(min=-1), np.flatnonzero(y == -2)
+    if strays.size:
+        others = f", as do {strays.size - 1:,} more" * (strays.size > 1)
+        table.warn(int(strays[0]), at, f"is unlike the training labels, and counts as none{others}")
+    return torch.from_numpy(y)
 
 
-def _warn_of_doubts(place: str, classes: list[str], may_be_missing: bool) -> None:
-    first_of: dict[str, str] = {}
-    for name in classes:
-        other = first_of.setdefault(name.casefold().removesuffix(".0").rstrip("."), name)
-        if other != name:
-            doubt = f"{other!r} and {name!r} are two classes; if they are one, write them alike"
-        elif may_be_missing and name.lower() in _MAY_BE_CLASSES:
-            doubt = f"{name!r} is a class; if it stands for no label, add --missing {name}"
-        else:
-            continue
-        warnings.warn(f"{place}: {doubt}", stacklevel=2)
+def is_labelled(y: Tensor) -> Tensor:
+    return ~y.isnan() if y.is_floating_point() else y >= 0
+
+
+def parts_in(table: Table, at: int) -> np.ndarray:
+    """Each row's index in `PARTS`, -1 for no part, or -2 for other text."""
+    is_missing = values.are_missing(table, table.columns[at].texts())
+    found = [_PART_NAMES.get(key, -2) for key in values.meanings(table, at)]
+    return np.where(is_missing, -1, found)[table.columns[at].codes]
 
 
 def names_parts(table: Table, at: int) -> bool:
-    """Whether most cells of a column name a part of a split."""
-    return bool(np.mean(codes_of(table, f"lower(c{at})", list(_PART_NAMES)) >= 0) > 0.5)
+    """Whether most of a column's filled cells name a part of a split."""
+    parts = parts_in(table, at)
+    return bool((parts >= 0).sum() > (parts == -2).sum())
 
 
-def read_parts(table: Table, at: int, y: Tensor, is_labelled: Tensor, seed: int) -> Tensor:
+def read_parts(table: Table, at: int, y: Tensor, seed: int) -> Tensor:
     """Each row's index in `PARTS`, or -1. Without validation rows, training gives up a fifth."""
-    names = [*_PART_NAMES, "", "predict", *table.dialect.marks]
-    codes = codes_of(table, f"lower(coalesce(c{at}, ''))", list(dict.fromkeys(names)))
-    if (codes < 0).any():
+    parts = torch.from_numpy(parts_in(table, at))
+    if (parts == -2).any():
         cause = "is not a part of a split: write train, val or test, or leave it empty"
-        raise table.fault(table.row_at(int(codes.argmin())), at, cause)
-    parts = torch.tensor([*_PART_NAMES.values(), -1])[codes.clip(max=len(_PART_NAMES))]
-    parts[~is_labelled] = -1
+        raise table.fault(int(parts.argmin()), at, cause)
+    parts[~is_labelled(y)] = -1
     if not (parts == 1).any():
         parts[stratified(y, parts == 0, seed) == 1] = 1
     for index, part in enumerate(PARTS):
         if not (parts == index).any():
             raise InputError(
-                f"{table.path}, column {table.names[at]!r}: no row with a label is marked {part}. "
+                f"{table.place(at)}: no row with a label is marked {part}. "
                 "Mark some, or give the column to --ignore for a random split"
             )
     return parts
+
+
+def _as_number(key: str) -> float:
+    return float(key) if re.fullmatch(r"[+-]?\d+(\.\d+)?", key) else math.inf

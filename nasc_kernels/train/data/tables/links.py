@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from nasc_kernels.train.data.tables.numbers import Numbers, decimal_mark, number_sql, stray_fault
-from nasc_kernels.train.data.tables.reading import Table
+from nasc_kernels.train.data.tables.sources import Row, Source
+from nasc_kernels.train.data.tables.table import Table, full_rows, loosely
+from nasc_kernels.train.data.tables.values import meaning, meanings, read_numbers, stray_fault
 from nasc_kernels.train.errors import InputError
+
+UNKNOWN_LINKS = ("stop", "drop", "add")
+
+_END_NAMES = (
+    *(("source", "target"), ("from", "to"), ("start", "end"), ("1", "2")),
+    *((source, target) for source in ("src", "source") for target in ("dst", "dest", "tgt")),
+    *(("source", "destination"), ("origin", "destination"), ("sender", "receiver")),
+)
+_NODE_ID = re.compile(r"(node[ _]?)?id|node|.*:id(\(.*\))?", re.I)
+_LINK_ID = re.compile(r"(link|edge|relationship|transaction|row)(id|no|number)?|index")
 
 
 class Ends(NamedTuple):
@@ -24,90 +34,190 @@ class Ends(NamedTuple):
     weight: str | None = None
 
 
-def index_ids(nodes: Table, name: str | None) -> int:
-    """Check the ids of a kept table, make the table `ids(id, node)`, and give their column."""
-    if name is None and 0 in nodes.unnamed and len(nodes.names) > 1:
+class Ids:
+    """Finds a node by the very text of its id, or else by a meaning that no other id has."""
+
+    def __init__(self, nodes: Table, at: int) -> None:
+        self.nodes, self.at, texts = nodes, at, nodes.columns[at].each().tolist()
+        self._exact = dict(zip(texts[::-1], range(len(texts) - 1, -1, -1), strict=True))
+        if "" in self._exact:
+            raise nodes.fault(self._exact[""], at, "is no id: give every row one, or check --id")
+        if len(self._exact) < len(texts):
+            node = next(node for node, text in enumerate(texts) if self._exact[text] != node)
+            row = nodes.rows[self._exact[texts[node]]]
+            cause = f"is also the id in row {row}: give each node one row, or check --id"
+            raise nodes.fault(node, at, cause)
+        keys, self._meant = np.array(meanings(nodes, at), object), dict[str, int]()
+        twins = []
+        for node, key in enumerate(keys[nodes.columns[at].codes].tolist()):
+            if (first := self._meant.setdefault(key, node)) != node:
+                self._meant[key] = -1
+                twins.append((node, first))
+        for node, first in twins[:1]:
+            cause = f"is another node than {texts[first]!r}: if they are one, give it one row"
+            nodes.warn(node, at, cause)
+        if re.fullmatch(r"(grand )?(totals?|sum):?", texts[-1].lower()):
+            nodes.warn(len(texts) - 1, at, "is taken for a node: if it holds totals, remove it")
+
+    def __contains__(self, text: str) -> bool:
+        return text in self._exact or meaning(text) in self._meant
+
+    def of(self, links: Table, at: int, adds: bool) -> np.ndarray:
+        """Each row's node, or -1. With `adds`, a new id becomes a node with empty cells."""
+        texts, codes, new = links.columns[at].texts(), links.columns[at].codes, list[str]()
+        found = np.fromiter(map(self._exact.get, texts, repeat(-1)), np.int32, len(texts))
+        if (unknown := [index for index in np.flatnonzero(found < 0) if texts[index]]) != []:
+            keys, size = meanings(links, at), len(self.nodes)
+            for index in unknown:
+                if adds and keys[index] not in self._meant:
+                    self._meant[keys[index]] = size + len(new)
+                    new.append(texts[index])
+                found[index] = self._meant.get(keys[index], -1)
+            self.nodes.extend(self.at, new) if new else None
+        return found[codes]
+
+
+def id_column(nodes: Table, name: str | None, links: Source, label: int | None) -> int:
+    """A column called id, or as one of the links' is, if the links use it. Or else the first."""
+    if not len(nodes):
+        raise InputError(f"{nodes.path} has no rows below its header")
+    if name is not None:
+        return nodes.find(name, "--id")
+    named = [at for at, name in enumerate(nodes.names) if _NODE_ID.fullmatch(name)]
+    header = links.top[full_rows(links)[0]]
+    shared = [at for at in map(nodes.position, header) if at not in (None, *nodes.unnamed)]
+    rows = list(filter(any, links.top))
+    for at in (*named, *shared, 0):
+        if at is not None and at != label and at not in nodes.unnamed:
+            texts = set(nodes.columns[at].texts())
+            used = sum(sum(cell in texts for cell in row if cell) > 1 for row in rows)
+            if 2 * used >= len(rows) and 2 * len(texts) > len(nodes):
+                return at
+    if not named and 0 in nodes.unnamed and len(nodes.names) > 1:
         raise InputError(
             f"the first column of {nodes.path} has no name, so it may only count the rows: "
-            f"add --id {nodes.names[0]} if it holds the ids, or name the column that does"
+            f"add --id {nodes.names[0]!r} if it holds the ids, or name the column that does"
         )
-    at = 0 if name is None else nodes.find(name, "--id")
-    nodes.rows(f"CREATE TABLE ids AS SELECT c{at} AS id, rowid::INTEGER AS node FROM {nodes.view}")
-    if not nodes.rows("FROM ids LIMIT 1"):
-        raise InputError(f"{nodes.path} has no rows below its header")
-    for first, second in nodes.rows(
-        """SELECT min(node), min(node, 2)[2] FROM ids GROUP BY id
-        HAVING id IS NULL OR count(*) > 1 ORDER BY id IS NOT NULL, 1 LIMIT 1"""
-    ):
-        row = nodes.row_at(first)
-        if nodes.rows("SELECT id FROM ids WHERE node = $node", node=first) == [(None,)]:
-            raise nodes.fault(row, at, "is no id: give every row one, or check --id")
-        cause = f"is also the id in row {row}: give each node one row, or check --id"
-        raise nodes.fault(nodes.row_at(second), at, cause)
-    for node, last in nodes.rows("SELECT node, id FROM ids ORDER BY node DESC LIMIT 1"):
-        if re.fullmatch(r"(grand )?(totals?|sum):?", last.lower()):
-            cause = "is taken for a node: if this row holds totals, remove it"
-            warnings.warn(str(nodes.fault(nodes.row_at(node), at, cause)), stacklevel=2)
-    return at
+    return [*named, 0][0]
 
 
-def name_ends(links: Table, given: Ends, ignored: Collection[str] | None) -> Ends:
+def links_table(source: Source, names: Sequence[str | None], ids: Ids) -> Table:
+    """Find the header, if there is one: by its names, or else as the row above the first link."""
+    top, full = source.top, full_rows(source)
+    hits = [sum(cell in ids for cell in row if cell) for row in top]
+    first = next((at for at in range(len(top)) if hits[at] > 1), None)
+    keys = {loosely(name) for name in (*names, "weight") if name}
+    for at in (at for at in full if first is None or at <= first):
+        words = [cell for cell in top[at] if cell not in ids or cell.isalpha()]
+        is_given = all(name in top[at] for name in names[:2])
+        if source.has_schema or is_given or _named_ends(words) or keys & set(map(loosely, words)):
+            return Table(source, at)
+    if first is None:
+        first = full[0] + any(not re.fullmatch(r"[\d.]*", cell) for cell in top[full[0]])
+    while first - 1 in full and (hits[first - 1] or all(map(str.isdigit, top[first - 1][:2]))):
+        first -= 1
+    row = top[first] if first < len(top) else []
+    counted = row[1:] if row[:1] == [""] else row
+    if counted[1:] and counted == [str(at) for at in range(len(counted))]:  # As pandas names them.
+        if not row[0] or "0" not in ids or "1" not in ids:
+            return Table(source, first)
+        if not any(names[:2]):
+            warnings.warn(
+                f"{source.path}: its first row, {','.join(row)}, is taken for a link. If it is a "
+                "header, add --source 0 --target 1, and if not, --source column1",
+                stacklevel=2,
+            )
+    above = [at for at in full if at < first and len(top[at]) >= len(row) - row.count("")]
+    return Table(source, above[-1]) if above else Table(source, first - 1, is_named=False)
+
+
+def name_ends(links: Table, given: Ends, ignored: Collection[int] | None, ids: Ids) -> Ends:
     """Settle the columns. With `ignored`, one called weight is taken unless it is among those."""
     if len(links.names) < 2:
         raise InputError(
-            f"{links.path} has one column, {links.names[0]!r}, and needs one for each end of a "
-            "link: check its quotes, or give --separator"
+            f"{links.path} has one column, {links.names[0][:60]!r}, and needs one for each end of "
+            "a link: check its quotes, or add --separator links=X"
         )
-    is_named = any(name is not None and links.position(name) is not None for name in given[:2])
-    first_row = [name for at, name in enumerate(links.names[:2]) if at not in links.unnamed]
-    if not is_named and links.rows("FROM ids WHERE list_contains($ids, id) LIMIT 1", ids=first_row):
-        links.drop_header()
     source, target, weight = (
         None if name is None else links.find(name, flag)
         for name, flag in zip(given, ("--source", "--target", "--link-weight"), strict=True)
     )
-    if weight is None and ignored is not None and "weight" not in ignored:
+    if weight is None and ignored is not None and links.position("weight") not in ignored:
         weight = links.position("weight")
     free = [at for at in range(len(links.names)) if at not in (source, target, weight)]
-    free.sort(key=links.unnamed.__contains__)  # A column without a name counts the rows.
+    free.sort(
+        key=lambda at: at in links.unnamed or _LINK_ID.fullmatch(_bare(links, at)) is not None
+    )
+    named = [at for at in _named_ends(links.names) if at in free]
+    if source is None and target is None and not named[1:] and free[2:]:
+        _check_first(links, free, ids)
+    free = [*named, *(at for at in free if at not in named)]
     ends = [free.pop(0) if at is None and free else at for at in (source, target)]
     if None in ends or len({*ends, weight}) < 3:
         raise InputError(f"{links.path} needs a column each for source, target and any weight")
     return Ends(*(None if at is None else links.names[at] for at in (*ends, weight)))
 
 
-def read_links(links: Table, ends: Ends, nodes: Table, mark: str | None) -> tuple[Tensor, Tensor]:
-    """The int32 `[2, links]` ends in the file's order, and the weights, if any, with NaN for none.
+def read_ends(links: Table, ends: Ends, ids: Ids, unknown: str) -> np.ndarray:
+    """The int32 `[2, links]` ends in the file's order. Links that are dropped leave the table."""
+    places = [links.find(name or "", "the ends") for name in ends[:2]]
+    found = np.stack([ids.of(links, at, unknown == "add") for at in places])
+    is_known = found.min(0) >= 0
+    if not is_known.all() and (unknown != "drop" or not is_known.any()):
+        row, count = int(is_known.argmin()), int((~is_known).sum())
+        others = f" (nor are ids in {count - 1:,} more rows)" * (count > 1)
+        advice = {
+            "stop": "add --unknown-links drop to leave such links out, or --unknown-links add to "
+            "make their nodes; or check",
+            "add": "mend it, or give --unknown-links drop; or check",
+            "drop": "no link is left, so check",
+        }[unknown]
+        cause = f"is not an id in {ids.nodes.path}{others}: {advice} --id, --source and --target"
+        raise links.fault(row, places[int(found[0, row] >= 0)], cause)
+    if not len(links):
+        warnings.warn(f"{links.path} has no links, so each node stands alone", stacklevel=2)
+    if is_known.all():
+        return found
+    links.keep(is_known)
+    return np.ascontiguousarray(found[:, is_known])
 
-    `mark` is the decimal mark where the weights leave it open.
-    """
-    source, target, weight = (None if name is None else links.position(name) for name in ends)
-    amounts, parameters = "", {}
-    if weight is not None:
-        amounts = number_sql(f"c{weight}", decimal_mark(links, [weight], mark))
-        parameters = {"marks": links.dialect.marks}
-    rows, *found = links.arrays(
-        f"""SELECT row, coalesce(s.node, -1) AS source, coalesce(t.node, -1) AS target, {amounts}
-        FROM {links.view}
-        LEFT JOIN ids s ON c{source} = s.id LEFT JOIN ids t ON c{target} = t.id""",
-        **parameters,
-    )
-    if (np.diff(rows) < 0).any():  # A join need not keep the order.
-        order = rows.argsort(kind="stable")
-        rows, found = rows[order], [array[order] for array in found]
-    if (strangers := np.flatnonzero((found[0] < 0) | (found[1] < 0))).size:
-        at = source if found[0][strangers[0]] < 0 else target
-        assert at is not None
-        others = f" (nor are ids in {strangers.size - 1:,} more rows)" * (strangers.size > 1)
-        cause = f"is not an id in {nodes.path}{others}: add the node, or check --id and the ends"
-        raise links.fault(int(rows[strangers[0]]), at, cause)
-    edge_index = torch.from_numpy(np.stack(found[:2]))
-    if weight is None:
-        return edge_index, torch.empty(0)
-    numbers = Numbers.of(*found[2:])
+
+def read_weights(links: Table, at: int) -> np.ndarray:
+    """With NaN for none."""
+    numbers = read_numbers(links, at)
     if numbers.strays.size:
-        raise stray_fault(links, int(rows[numbers.strays[0]]), weight)
+        raise stray_fault(links, at, numbers, "number")
     if (negative := np.flatnonzero(numbers.values < 0)).size:
         cause = "is negative, and a weight must be at least 0: mend it, or --ignore the column"
-        raise links.fault(int(rows[negative[0]]), weight, cause)
-    return edge_index, torch.from_numpy(numbers.values)
+        raise links.fault(int(negative[0]), at, cause)
+    return numbers.values
+
+
+def _bare(table: Table, at: int) -> str:
+    return loosely(table.names[at])
+
+
+def _named_ends(header: Row) -> list[int]:
+    """The positions of a pair of names such as from_id and to_id, or :START_ID and :END_ID."""
+    keys = [re.sub(r"\(.*\)|node|id", "", loosely(name)) if name[1:] else "" for name in header]
+    pairs = (pair for pair in _END_NAMES if set(pair) <= set(keys))
+    return [keys.index(name) for name in next(pairs, ())]
+
+
+def _check_first(links: Table, free: list[int], ids: Ids) -> None:
+    """Pass over a first column that numbers the links, or ask where it may also hold nodes."""
+    first, _, third = (links.columns[at].texts()[:100] for at in free[:3])
+    are_ids = [2 * sum(text in ids for text in texts) > len(texts) for texts in (first, third)]
+    numbers = [int(text) for text in first if text.isdecimal() and len(text) < 20]
+    counts = len(set(links.columns[free[0]].codes[:100].tolist())) == len(numbers) == len(first)
+    counts &= min(len(links), 100) == len(numbers) > 2
+    counts &= all(after - before == 1 for before, after in pairwise(numbers))
+    is_called_id = _bare(links, free[0]) == "id"
+    if is_called_id and not are_ids[0]:
+        free.append(free.pop(0))
+    elif (is_called_id or counts) and are_ids[1]:
+        a, b, c = (repr(links.names[at]) for at in free[:3])
+        raise InputError(
+            f"{links.place(free[0])} may hold nodes or number the links: "
+            f"add --source {a} --target {b}, or --source {b} --target {c}"
+        )
