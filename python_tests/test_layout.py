@@ -1,7 +1,9 @@
 """The package's layers: who may import what, and who may know what."""
 
 import ast
+import graphlib
 import inspect
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,7 @@ TOP_DOWN = [
     *("routing", "ops", "graph", "runtime", "backends"),
 ]
 SOURCES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
+MODULES = {path.with_suffix("").parts for path in SOURCES}
 
 
 def test_imports_are_absolute_and_point_down():
@@ -44,6 +47,50 @@ def test_imports_are_absolute_and_point_down():
                 if parts[0] == "nasc_kernels":
                     target = parts[1] if parts[1:] and parts[1] in TOP_DOWN else "__init__"
                     assert TOP_DOWN.index(target) >= rank, f"{path} imports {'.'.join(parts)}"
+
+
+def imported_modules(tree):
+    """Each of the package's modules that is imported anywhere in this one, as a tuple of names."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for top, *parts in ((prefix + alias.name).split(".") for alias in node.names):
+                if top == "nasc_kernels":
+                    places = (tuple(parts), (*parts, "__init__"), tuple(parts[:-1]))
+                    yield next(filter(MODULES.__contains__, places), (*parts[:-1], "__init__"))
+
+
+def circle_in(sources):
+    """Files and folders of one folder that import each other in a ring, or None."""
+    needs = defaultdict(set)
+    for path, tree in sources.items():
+        own = path.with_suffix("").parts
+        for other in set(imported_modules(tree)) - {own}:
+            depth = next(i for i, name in enumerate(own, 1) if name != other[i - 1])
+            needs["/".join(own[:depth])].add("/".join(other[:depth]))
+    try:
+        graphlib.TopologicalSorter(needs).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_folder_has_an_import_circle():
+    assert circle_in(SOURCES) is None
+
+
+@pytest.mark.parametrize(
+    ("path", "code"),
+    [
+        ("graph/streams.py", "def late():\n    from nasc_kernels.graph.graph import Graph"),
+        ("graph/streams.py", "if TYPE_CHECKING:\n    from nasc_kernels.graph import Graph"),
+        ("backends/reference/ragged.py", "import nasc_kernels.backends.reference.sample"),
+        ("backends/interface/dtypes.py", "from nasc_kernels.backends.cpu import extension"),
+    ],
+)
+def test_a_circle_would_be_found(path, code):
+    circle = circle_in(SOURCES | {Path(path): ast.parse(code)})
+    assert any(path.startswith(place) for place in circle)
 
 
 def private_reads(tree):

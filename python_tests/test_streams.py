@@ -12,7 +12,7 @@ from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.problem import prepare
 from nasc_kernels.train.loop import prefetch
 from nasc_kernels.train.loop.feeds import make_feed
-from nasc_kernels.train.loop.ranks import Ranks
+from nasc_kernels.train.ranks import Ranks
 from python_tests.support import small_graph
 
 CPU = torch.device("cpu")

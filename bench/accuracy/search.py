@@ -20,8 +20,8 @@ from nasc_kernels.train.config.space import Trial
 from nasc_kernels.train.data.datasets import load_named
 from nasc_kernels.train.data.problem import Problem, prepare
 from nasc_kernels.train.loop.feeds import Feed, make_feed
-from nasc_kernels.train.loop.ranks import Ranks, join
 from nasc_kernels.train.loop.search import KeptScores, Search
+from nasc_kernels.train.ranks import Ranks, join
 
 SCORES = Path(__file__).parents[2] / "build/accuracy/search"
 

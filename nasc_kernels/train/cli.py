@@ -31,10 +31,10 @@ from nasc_kernels.train.errors import InputError
 from nasc_kernels.train.loop import checkpoint, judging, resume
 from nasc_kernels.train.loop.experiment import Experiment
 from nasc_kernels.train.loop.feeds import Feed, make_feed
-from nasc_kernels.train.loop.ranks import Ranks, join
 from nasc_kernels.train.loop.search import KeptScores, Search
 from nasc_kernels.train.outputs import check_kind, check_outputs, replacing
 from nasc_kernels.train.overview import overview
+from nasc_kernels.train.ranks import Ranks, join
 from nasc_kernels.train.terminal import run_command
 
 JSON_VERSION = 1

@@ -15,7 +15,7 @@ from nasc_kernels.models.features import Features
 from nasc_kernels.models.stack import Stack
 from nasc_kernels.nn.norms import mixes_nodes
 from nasc_kernels.runtime.checks import check_positive
-from nasc_kernels.train.loop.ranks import Ranks
+from nasc_kernels.train.ranks import Ranks
 from nasc_kernels.train.sampler import NeighborSampler
 
 

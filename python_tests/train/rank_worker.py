@@ -12,8 +12,8 @@ from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.problem import prepare
 from nasc_kernels.train.loop.feeds import make_feed
 from nasc_kernels.train.loop.prefetch import Carrier
-from nasc_kernels.train.loop.ranks import join
 from nasc_kernels.train.loop.run import Run
+from nasc_kernels.train.ranks import join
 
 SEEDS = torch.arange(0, 70, 10)
 CHURN = Path(__file__).parents[2] / "examples/churn"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nasc_kernels.train.loop.ranks import Ranks, _check_own_gpus
+from nasc_kernels.train.ranks import Ranks, _check_own_gpus
 from python_tests.train import neighbourly as make
 from python_tests.train.rank_worker import SEEDS, evaluation, gradients
 

@@ -9,9 +9,9 @@ import torch
 from nasc_kernels.models import SGFormer
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.loop.optimizer import make_optimizer, set_rate
-from nasc_kernels.train.loop.ranks import Ranks
 from nasc_kernels.train.loop.run import Run
 from nasc_kernels.train.loop.search import Search
+from nasc_kernels.train.ranks import Ranks
 from python_tests.train import neighbourly as make
 
 SHORT = "--hidden 8 --epochs 6 --runs 1"

@@ -14,7 +14,7 @@ from torch_geometric.transforms import AddRandomWalkPE
 
 from nasc_kernels.graph import Graph
 from nasc_kernels.models.features import Features, SparseFeatures
-from nasc_kernels.train.config.settings import Settings
+from nasc_kernels.train.data.options import DataSettings
 from nasc_kernels.train.errors import InputError
 
 _SPARSE_DENSITY = 0.1  # Features with a smaller share of non-zeros are stored sparse.
@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
     weight: Tensor | None
 
 
-def large_graph(data: Data, settings: Settings) -> Inputs:
+def large_graph(data: Data, settings: DataSettings) -> Inputs:
     if settings.walk_steps:
         raise InputError("--walk-steps is for lists of small graphs: leave it out")
     x = _features(data, settings)
@@ -36,7 +36,7 @@ def large_graph(data: Data, settings: Settings) -> Inputs:
     return Inputs(features, *oriented(data, x.size(0), settings))
 
 
-def small_graph(data: Data, settings: Settings) -> Data:
+def small_graph(data: Data, settings: DataSettings) -> Data:
     """One of a list of graphs, ready to be batched."""
     x = _features(data, settings).to_dense()
     graph, weight = oriented(data, x.size(0), settings)
@@ -61,7 +61,7 @@ def tensor_of(data: Data, key: str) -> Tensor:
     return value.detach().cpu() if key == "x" else value.detach().cpu().to_dense()
 
 
-def oriented(data: Data, size: int, settings: Settings) -> tuple[Graph, Tensor | None]:
+def oriented(data: Data, size: int, settings: DataSettings) -> tuple[Graph, Tensor | None]:
     """The edges as `--edges` says, and their weights."""
     edge_index = tensor_of(data, "edge_index")
     if edge_index.dtype in (torch.uint8, torch.int8, torch.int16):
@@ -111,7 +111,7 @@ def undirected(edges: Tensor, size: int, weight: Tensor | None) -> tuple[Tensor,
     return torch.from_numpy(both), torch.from_numpy(np.add.reduceat(weights, starts) / counts)
 
 
-def _features(data: Data, settings: Settings) -> Tensor:
+def _features(data: Data, settings: DataSettings) -> Tensor:
     """Dense, or sparse and coalesced."""
     x = tensor_of(data, "x").float()
     if x.dim() != 2 or 0 in x.shape:

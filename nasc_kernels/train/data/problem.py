@@ -11,10 +11,10 @@ from torch_geometric.data import Data
 
 from nasc_kernels.graph import Graph
 from nasc_kernels.models.features import Features
-from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.files import Contents, graphs_in
 from nasc_kernels.train.data.inputs import Inputs, large_graph, small_graph, tensor_of
 from nasc_kernels.train.data.known import KnownLabels, Relation
+from nasc_kernels.train.data.options import DataSettings
 from nasc_kernels.train.data.splits import PARTS, random_parts
 from nasc_kernels.train.data.tasks import Task
 from nasc_kernels.train.errors import InputError
@@ -92,7 +92,7 @@ class ManyGraphs:
 Problem = OneGraph | ManyGraphs
 
 
-def prepare(contents: Contents, settings: Settings, task: Task | None = None) -> Problem:
+def prepare(contents: Contents, settings: DataSettings, task: Task | None = None) -> Problem:
     """Check what a loader gave, apply the settings, and make a split if there is none.
 
     `task` is that of a model that exists already. Without it, the targets tell the task.
@@ -110,7 +110,7 @@ def known_labels(data: Data, inputs: Inputs, task: Task, y: Tensor) -> KnownLabe
     return KnownLabels(codes, Relation(inputs.graph, inputs.weight), kinds)
 
 
-def small_graphs(contents: Contents, settings: Settings) -> list[Data]:
+def small_graphs(contents: Contents, settings: DataSettings) -> list[Data]:
     """Every graph of a list, in the file's order and without its targets."""
     graphs = []
     for name, data in graphs_in(contents):
@@ -125,7 +125,7 @@ def small_graphs(contents: Contents, settings: Settings) -> list[Data]:
     return graphs
 
 
-def _one_graph(data: Data, settings: Settings, task: Task | None) -> OneGraph:
+def _one_graph(data: Data, settings: DataSettings, task: Task | None) -> OneGraph:
     x, graph, weight = inputs = large_graph(data, settings)
     y, size = tensor_of(data, "y"), x.shape[0]
     if y.dim() not in (1, 2) or y.size(0) != size or not y.numel():
@@ -153,7 +153,7 @@ def _one_graph(data: Data, settings: Settings, task: Task | None) -> OneGraph:
     return OneGraph(task, x, graph, task.targets(y), masks, weight, known, is_table)
 
 
-def _is_labelled(y: Tensor, settings: Settings) -> Tensor:
+def _is_labelled(y: Tensor, settings: DataSettings) -> Tensor:
     """A row without a label has NaN, or -1 where the others are classes."""
     is_known = ~y.isnan().any(1)
     known = y[is_known]
@@ -163,7 +163,7 @@ def _is_labelled(y: Tensor, settings: Settings) -> Tensor:
     return is_known & (y >= 0).all(1)
 
 
-def _many_graphs(contents: Contents, settings: Settings, task: Task | None) -> ManyGraphs:
+def _many_graphs(contents: Contents, settings: DataSettings, task: Task | None) -> ManyGraphs:
     graphs = small_graphs(contents, settings)
     for graph, (name, data) in zip(graphs, graphs_in(contents), strict=True):
         try:

@@ -23,8 +23,8 @@ from nasc_kernels.train.data.problem import OneGraph, Problem
 from nasc_kernels.train.errors import Diverged
 from nasc_kernels.train.loop import checkpoint, judging
 from nasc_kernels.train.loop.feeds import Feed, make_feed
-from nasc_kernels.train.loop.ranks import Ranks
 from nasc_kernels.train.loop.run import Curves, Run
+from nasc_kernels.train.ranks import Ranks
 
 SAVE_EVERY = 60.0  # seconds
 

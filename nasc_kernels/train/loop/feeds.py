@@ -23,7 +23,7 @@ from nasc_kernels.train.data.problem import ManyGraphs, OneGraph, Problem
 from nasc_kernels.train.errors import InputError
 from nasc_kernels.train.inference import infer_together
 from nasc_kernels.train.loop.prefetch import Carrier
-from nasc_kernels.train.loop.ranks import Ranks
+from nasc_kernels.train.ranks import Ranks
 from nasc_kernels.train.sampler import NeighborSampler
 
 Predictions = tuple[Tensor, Tensor]  # Logits and their targets, on one device.

@@ -20,7 +20,7 @@ from nasc_kernels.train.loop import judging
 from nasc_kernels.train.loop.feeds import Batch, Feed
 from nasc_kernels.train.loop.optimizer import make_optimizer, set_rate, take_step
 from nasc_kernels.train.loop.prefetch import Carrier, load_ahead
-from nasc_kernels.train.loop.ranks import Ranks
+from nasc_kernels.train.ranks import Ranks
 
 Curves = list[tuple[int, float, float, float]]  # Epoch, training loss, validation loss and score.
 

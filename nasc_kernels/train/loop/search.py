@@ -28,9 +28,9 @@ from nasc_kernels.train.data.problem import Problem
 from nasc_kernels.train.data.tasks import Task
 from nasc_kernels.train.errors import Diverged, InputError, summary
 from nasc_kernels.train.loop.feeds import Feed
-from nasc_kernels.train.loop.ranks import Ranks
 from nasc_kernels.train.loop.run import Run
 from nasc_kernels.train.outputs import replacing
+from nasc_kernels.train.ranks import Ranks
 
 Scores = dict[str, float]  # A run's merit under each rule of `--select`. Higher is better.
 

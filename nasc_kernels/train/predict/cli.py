@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from nasc_kernels.train import flags
 from nasc_kernels.train.config.settings import SIZE
 from nasc_kernels.train.data.datasets import load_named
-from nasc_kernels.train.loop.ranks import device_named
 from nasc_kernels.train.outputs import check_kind, check_outputs
 from nasc_kernels.train.predict.predictions import are_predictions, format_of
 from nasc_kernels.train.predict.predictor import load_predictor
+from nasc_kernels.train.ranks import device_named
 from nasc_kernels.train.terminal import OneLineParser, run_command
 
 

@@ -18,7 +18,7 @@ from nasc_kernels.train.data.inputs import Inputs
 from nasc_kernels.train.data.known import KnownLabels, beside
 from nasc_kernels.train.errors import InputError
 from nasc_kernels.train.inference import Outputs, Wanted, infer_together, is_gcn
-from nasc_kernels.train.loop.ranks import Ranks
+from nasc_kernels.train.ranks import Ranks
 from nasc_kernels.train.sampler import NeighborSampler
 
 LARGE = 2**25  # nodes × width, from which a graph is run layer-wise

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.inputs import oriented
 from nasc_kernels.train.data.known import Relation
+from nasc_kernels.train.data.options import DataSettings
 from nasc_kernels.train.data.splits import PARTS, random_parts
 from nasc_kernels.train.data.tables import features, labels, structure
 from nasc_kernels.train.data.tables import links as linking
@@ -71,7 +71,7 @@ class _Read(NamedTuple):
     ids: Ids
 
 
-def load_for_training(tables: Tables, roles: Roles, settings: Settings) -> Data:
+def load_for_training(tables: Tables, roles: Roles, settings: DataSettings) -> Data:
     """A graph with masks. It also has `layout`, `class_names`, and `notes` on what was read."""
     nodes, links, ids = read = _read(tables, roles.label, dict.fromkeys(ROLES, Habits()), True)
     label = nodes.find(roles.label, "--label")
@@ -125,7 +125,7 @@ def load_for_training(tables: Tables, roles: Roles, settings: Settings) -> Data:
 
 
 def load_for_prediction(
-    tables: Tables, layout: Layout, settings: Settings, classes: list[str] | None
+    tables: Tables, layout: Layout, settings: DataSettings, classes: list[str] | None
 ) -> Data:
     """A graph with `ids`, such labels as the table has, and the rows that its split `holds_out`."""
     if tables.ends.weight is not None and layout.ends.weight is None:
@@ -224,7 +224,7 @@ def _add_features(
     nodes: Table,
     own: list[Feature],
     linked: list[Feature],
-    settings: Settings,
+    settings: DataSettings,
     train: Tensor | None,
 ) -> None:
     """Set `x`, and the `relations` for neighbours' labels. `train` fits the layout's scales."""
