@@ -107,5 +107,9 @@ def test_the_gpu_runs_check_passes_right_results():
     assert edge_parity.main("cpu", ["mesh", "gated", "painn-recompute", "pointnet-recompute"]) == 0
 
 
+def test_the_gpu_runs_check_passes_the_cases_of_the_kernels():
+    assert edge_parity.main("cpu", ["kernels"]) == 0
+
+
 def test_the_gpu_runs_check_fails_wrong_ones(wrong_fuse, capsys):
     assert edge_parity.main("cpu", ["mesh"]) == 1 and "WRONG mesh" in capsys.readouterr().out
