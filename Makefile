@@ -8,7 +8,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/pip install -q --no-compile
 READY := $(VENV)/packages $(VENV)/kernels
 CSRC := $(shell find csrc -name '*.cpp' -o -name '*.h')
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 LANES := sanitizers compiled baseline arm oldest triton packaging
 
 # pip compiles no bytecode here, so Python must keep that of the files that it imports.

@@ -22,13 +22,21 @@ BOUNDS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
-def test_example_learns_through_the_edges(name, monkeypatch, tmp_path, by_size):
+@pytest.fixture(params=sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def main(name, monkeypatch, tmp_path, by_size):
     if name == "dgl_blocks":
         pytest.importorskip("dgl")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
-    main = importlib.import_module(name).main
+    return importlib.import_module(name).main
+
+
+def test_example_learns_on_the_kernels(name, main):
     with nk.record_calls() as calls:
         score = main()
     if name == "mesh_simulator":  # Its edges' network is rewritten, and torch runs the result.
@@ -36,4 +44,8 @@ def test_example_learns_through_the_edges(name, monkeypatch, tmp_path, by_size):
     else:
         assert calls.fused and not calls.fallbacks
     assert score > BOUNDS[name][0]
+
+
+@pytest.mark.thorough
+def test_example_does_not_learn_without_the_edges(name, main):
     assert main(use_edges=False) < BOUNDS[name][1]

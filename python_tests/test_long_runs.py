@@ -70,7 +70,7 @@ class Smoothed(torch.utils.data.Dataset):
         return nk.ops.spmm(self.x + i, self.graph, norm=("sym", "mean")[i]), self.graph
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.thorough)])
 def test_data_loader_workers_compute_and_send_graphs(start):
     from python_tests.test_long_runs import Smoothed  # By the name that a new process imports.
 

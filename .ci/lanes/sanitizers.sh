@@ -1,14 +1,18 @@
 # The C++ kernels under AddressSanitizer and UBSan, on each instruction set that the CPU has.
-# With QUICK=1, on the widest only.
+# With QUICK=1, on the widest only, and on fewer cases.
 source .ci/lanes/common.sh
 widest="$(python -c 'from nasc_kernels.backends import cpu; print(cpu.INSTRUCTION_SET)')"
 export NASC_BUILD_UP_TO="$widest"
 flags=(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
 export ASAN_OPTIONS=detect_leaks=0
 if [ -n "${QUICK:-}" ]; then
-  # The same checks compile faster as calls, and run faster if a report omits who allocated.
-  flags+=(-Og --param asan-instrumentation-with-call-threshold=0)
-  ASAN_OPTIONS+=:malloc_context_size=0
+  # Checks compile faster as calls. A null pointer crashes anyway, and ASan knows objects' sizes.
+  flags+=(-Og --param asan-instrumentation-with-call-threshold=0 -fno-sanitize=null,object-size)
+  ASAN_OPTIONS+=:malloc_context_size=0:quarantine_size_mb=32
+  export NASC_THOROUGHNESS=0.25
+  repeats="windows_of or bounded_in_bytes or gradgradcheck or by_differences"
+  repeats+=" or (thorough and not any_arguments)"
+  KERNEL_TESTS+=(-k "$KERNEL_CHOICE and not ($repeats)")
   [ "$widest" = baseline ] || export NASC_FLAGS_BASELINE="-O0 -fno-sanitize=all"
 fi
 enter_copy

@@ -101,6 +101,7 @@ main()
     assert "the triton back end cannot be loaded" in done.stdout
 
 
+@pytest.mark.thorough
 @needs_triton
 def test_a_triton_that_is_too_old_means_the_reference_and_one_warning():
     code = """

@@ -129,7 +129,7 @@ def test_a_change_during_the_message(name, has_grad):
             out = layer(*(t * 1 for t in leaves))
         return with_gradients([out], leaves) if has_grad else [out]
 
-    assert_equals_stock(Own(DURING[name]), run)
+    assert assert_equals_stock(Own(DURING[name]), run).programs
 
 
 @pytest.mark.parametrize("which", range(3))

@@ -397,7 +397,9 @@ def test_features_may_change_in_place_before_backward(name):
 
     layer, (x, *rest) = Own(ON_A_KERNEL[name], "max"), inputs()
     x.requires_grad_()
-    torch.testing.assert_close(gradient(layer), gradient(nk.fuse(layer)))
+    expected = gradient(layer)
+    with running("cpu"):
+        torch.testing.assert_close(gradient(nk.fuse(layer)), expected)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -231,9 +231,10 @@ def test_a_share_of_huge_weights():
 def test_one_message_has_no_spread(name, autocast):
     ring = torch.stack([torch.arange(NODES), torch.arange(NODES).roll(1)])
     args = 30 * torch.randn(NODES, C), ring, torch.randn(NODES, C), torch.randn(NODES, 3)
-    with nk.use_backend("cpu"), torch.autocast("cpu", autocast, enabled=autocast is not None):
+    with using("cpu") as record, torch.autocast("cpu", autocast, enabled=autocast is not None):
         assert not nk.fuse(Own(MESSAGES[name], "std"))(*args).any()
         assert (nk.fuse(Spread(MESSAGES[name]))(*args) == 1).all()
+    assert len(record.programs) == 2
 
 
 def test_training_on_an_off_centre_point_cloud():

@@ -83,7 +83,9 @@ def test_a_recomputation_takes_the_route_of_its_forward(
         leaves = [x.clone().requires_grad_(), *layer.parameters()]
         layer.zero_grad()
         with CONDITIONS[condition](layer) if during == "forward" else nullcontext():
-            loss = call(layer, leaves[0], index).sin().sum()
+            with nk.record_calls() as record:
+                loss = call(layer, leaves[0], index).sin().sum()
+            assert record.fused or is_small or during == "forward"
         with CONDITIONS[condition](layer) if during == "backward" else nullcontext():
             loss.backward()
         grads.append([leaf.grad for leaf in leaves])

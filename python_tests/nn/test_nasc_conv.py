@@ -115,7 +115,8 @@ def test_only_the_gradients_that_are_needed(frozen, alpha):
     conv = nk.nn.NASCConv(6, alpha=alpha, backbone="sage").requires_grad_(frozen == "x")
     x, index = torch.randn(12, 6, requires_grad=frozen != "x"), small_graph()
     wanted = list(conv.parameters()) if frozen == "x" else [x]
-    outputs = conv(x, index), NascEquations(conv, 12)(x, index)
+    with running("cpu"):
+        outputs = conv(x, index), NascEquations(conv, 12)(x, index)
     assert_accurate(*(torch.autograd.grad(out.square().sum(), wanted) for out in outputs))
 
 
@@ -123,7 +124,10 @@ def test_only_the_gradients_that_are_needed(frozen, alpha):
 def test_hooks_on_its_parts_take_effect(part):
     conv, args = nk.nn.NASCConv(6, backbone="sage"), (torch.randn(12, 6), small_graph())
     getattr(conv, part).register_forward_hook(lambda module, args, out: out + 1)
-    assert_accurate(layer_results(conv, args), layer_results(NascEquations(conv, 12), args))
+    with nk.record_calls() as record:
+        found = layer_results(conv, args)
+    assert bool(record.fused) == (part != "lin_gate")
+    assert_accurate(found, layer_results(NascEquations(conv, 12), args))
 
 
 @pytest.mark.parametrize("backbone", ["gcn", "sage"])

@@ -122,11 +122,15 @@ def test_script_of_a_layer_by_itself(name):
     assert_holds_on_other_graphs(lambda *args: step(torch.jit.script(conv), *args), conv)
 
 
-@pytest.mark.sampled(at_most=4)
 # The newer exporter fails on the stock GAT with loops too.
 @pytest.mark.parametrize(
     ("name", "dynamo"),
-    [(n, new) for n in MODELS for new in (False, True) if (n, new) != ("GAT", True)],
+    [
+        pytest.param(name, new, marks=[pytest.mark.thorough] * (new and name != "the ops"))
+        for name in MODELS
+        for new in (False, True)
+        if (name, new) != ("GAT", True)
+    ],
 )
 def test_onnx(name, dynamo, tmp_path):
     runtime = pytest.importorskip("onnxruntime")

@@ -54,7 +54,12 @@ def test_on_a_graph_like_cora_no_block_runs_eight_times_the_mean(launches):
 
 
 @pytest.mark.parametrize(
-    "build", [lambda g: cases.propagate(g, 7), lambda g: cases.attention(g, 1, 47)], ids=["7", "47"]
+    "build",
+    [
+        lambda g: cases.propagate(g, 7),
+        pytest.param(lambda g: cases.attention(g, 1, 47), marks=pytest.mark.thorough),
+    ],
+    ids=["7", "47"],
 )
 def test_padding_gives_odd_widths_fuller_loads(launches, build, monkeypatch):
     call, requests = build(cora_like()), []

@@ -114,7 +114,7 @@ def test_any_one_changed_element_is_found_in_its_own_pair(position, dtype, monke
     assert kernels.same_contents([(edges[:, :0], edges[:, :0])]) == [True]
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=2)
 @pytest.mark.parametrize("sym, mean", [(True, False), (False, True), (True, True)])
 @pytest.mark.parametrize("sizes", [(150, 150), (150, 90)])
 def test_a_small_graph_gets_the_same_bits_as_by_sorting(sizes, sym, mean, monkeypatch):
