@@ -71,7 +71,7 @@ def _train(args: Namespace, ranks: Ranks) -> None:
     preparation = Preparation.of(contents, problem)
     total = settings.runs or problem.num_splits
     if stored is not None:
-        resume.check_data(stored, name, problem, preparation, args.checkpoint)
+        resume.check_data(stored, name, contents, problem, preparation, args.checkpoint)
         stored, settings = resume.reopened(stored, settings, total)
     _check(problem, settings, total)
     _say(args, "\n".join(overview(name, contents, problem, settings)))

@@ -22,6 +22,7 @@ from nasc_kernels.train import (
     load_model,
     load_predictor,
 )
+from nasc_kernels.train.data.tables import structure
 from nasc_kernels.train.loop import checkpoint
 from nasc_kernels.train.loop.run import Run
 from python_tests.train import neighbourly as make
@@ -157,6 +158,18 @@ def test_a_stored_checkpoint_predicts_and_resumes(train, name, nodes, links, pre
             chances = [float(row["probability"]) for row in expected]
             np.testing.assert_allclose(found["probability"], chances, atol=1e-6)
             assert train(f"{command} --resume --epochs 12")["runs"][0]["epochs"] == 12
+
+
+@pytest.mark.parametrize("name", ["v2/structure.pt", "v3/tables.pt"])
+def test_the_training_tables_are_known_however_kernels_round(name, monkeypatch, refusal):
+    shutil.copytree((FIXTURES / name).parent, ".", dirs_exist_ok=True)
+    predictor, degrees = load_predictor(Path(name).name), structure.degrees
+    monkeypatch.setattr(structure, "degrees", lambda *args: degrees(*args) * (1 + 2**-23))
+    assert predictor.predict("people.csv", "friends.csv").test_score is not None
+    Path("friends.csv").write_text(Path("friends.csv").read_text().replace("001,010", "002,010"))
+    assert predictor.predict("people.csv", "friends.csv").test_score is None
+    tables = "--nodes people.csv --links friends.csv --label churned"
+    assert "other data" in refusal(f"{tables} --checkpoint {Path(name).name} --resume")
 
 
 @pytest.mark.parametrize("gcn_norm", [False, True])

@@ -202,6 +202,15 @@ def test_the_baselines_are_printed_and_kept(train, capsys, monkeypatch):
     assert train(command)["baselines"] == report["baselines"]
 
 
+def test_a_resume_on_other_columns_of_either_table_is_refused(train, refusal, random):
+    y, ends = communities(random)
+    save(y, ends, {"n": np.arange(720) % 7}, m=NODES % 7)
+    train(f"{SMALL} --epochs 1")
+    for n, m in ((5, 7), (7, 5)):
+        save(y, ends, {"n": np.arange(720) % n}, m=NODES % m)
+        assert "other data" in refusal(f"{SMALL} --resume")
+
+
 def test_an_interrupted_run_ends_as_an_unbroken_one(train, monkeypatch):
     write()
     expected = train(f"{SMALL} --epochs 4 --checkpoint whole.pt")

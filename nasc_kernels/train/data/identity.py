@@ -30,7 +30,10 @@ def digest(contents: Contents, keys: tuple[str, ...] = _ALL) -> str:
 
 def _tensors(graph: Data, keys: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
     for key in keys:
-        if not isinstance(value := getattr(graph, key, None), Tensor):
+        value = getattr(graph, key, None)
+        if key == "x":  # Features that kernels derive may round otherwise on the next machine.
+            value = getattr(graph, "x_origin", value)
+        if not isinstance(value, Tensor):
             continue
         if value.layout == torch.strided:
             yield key, value.detach()

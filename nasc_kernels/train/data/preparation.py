@@ -43,6 +43,14 @@ class Preparation:
             getattr(first, "layout", None),
         )
 
+    def has_inputs_of(self, contents: Contents) -> bool:
+        """Whether the model would read what it read in training."""
+        if self.layout is None or self.layout.structure != "positions" or self.parts is None:
+            return digest(contents, INPUTS) == self.input_digest
+        # Version 2 hashed these features with their rounding. Their training means are known too.
+        x = next(graphs_in(contents))[1].x
+        return len(x) == len(self.parts) and bool(x[self.parts == 0].mean(0).abs().max() < 1e-3)
+
     def on_split(self, problem: Problem, split: int) -> Preparation:
         parts, targets = problem.parts_of(split), problem.targets("test", split)
         labels = None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nasc_kernels.train.config.settings import Settings, flag_of
+from nasc_kernels.train.data.files import Contents
 from nasc_kernels.train.data.preparation import Preparation
 from nasc_kernels.train.data.problem import Problem
 from nasc_kernels.train.errors import InputError
@@ -28,9 +29,16 @@ def settings_of(stored: Stored, given: dict[str, Any], path: Path) -> Settings:
     return replace(before, **given)
 
 
-def check_data(stored: Stored, name: str, problem: Problem, now: Preparation, path: Path) -> None:
-    if stored["preparation"]["digest"]:
-        is_same = stored["preparation"]["digest"] == now.digest
+def check_data(
+    stored: Stored, name: str, contents: Contents, problem: Problem, now: Preparation, path: Path
+) -> None:
+    kept = Preparation.from_dict(stored["preparation"])
+    if kept.layout and kept.layout.structure == "positions" and kept.test_targets is not None:
+        is_same = kept.has_inputs_of(contents) and kept.test_targets.equal(
+            problem.targets("test", 0)
+        )
+    elif kept.digest:
+        is_same = kept.digest == now.digest
     else:
         before = (stored["arguments"][f"{side}_channels"] for side in ("in", "out"))
         is_same = (stored["dataset"], *before) == (name, problem.in_channels, now.task.out_channels)

@@ -92,7 +92,9 @@ class Predictions:
         if self.classes is None or self.probabilities is None:
             yield from _numbered("probability", self.probabilities)
         else:
-            yield "probability", self.probabilities[self.values[:, None] == self.classes]
+            places = {name: place for place, name in enumerate(self.classes.tolist())}
+            chosen = np.fromiter(map(places.get, self.values.tolist()), int)
+            yield "probability", self.probabilities[np.arange(len(chosen)), chosen]
             if all_probabilities or len(self.classes) <= _CLASSES_RANKED:
                 names = (f"probability_{name}" for name in self.classes)
                 yield from zip(names, self.probabilities.T, strict=True)

@@ -16,7 +16,6 @@ from torch_geometric.data import Data
 
 from nasc_kernels.train.config.settings import Settings
 from nasc_kernels.train.data.files import Contents, as_contents, load_file
-from nasc_kernels.train.data.identity import INPUTS, digest
 from nasc_kernels.train.data.inputs import Inputs, large_graph
 from nasc_kernels.train.data.preparation import Preparation
 from nasc_kernels.train.data.problem import known_labels, prepare, small_graphs
@@ -108,7 +107,7 @@ class Predictor:
             tables = Tables(_path(nodes), _path(links), id, ends, unknown_links, missing, written)
             contents = load_for_prediction(tables, layout, settings, kept.class_names)
         kept = kept if kept.task.kind else self._from_labels(contents)
-        is_same = digest(contents, INPUTS) == kept.input_digest and _has_labels_of(contents, kept)
+        is_same = kept.has_inputs_of(contents) and _has_labels_of(contents, kept)
         outputs, keys = self._run(contents, kept, is_same, Wanted(embeddings, alpha), batch_size)
         found = _predictions(outputs, keys, kept, is_same, self._result.get("leaning", 0.0))
         if layout is None or not isinstance(contents, Data):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from nasc_kernels.train.data.identity import digest
 from nasc_kernels.train.data.inputs import oriented
 from nasc_kernels.train.data.known import Relation
 from nasc_kernels.train.data.options import DataSettings
@@ -232,6 +233,8 @@ def _add_features(
     data.x = features.encode(own, size, f"the features of {nodes.path}")
     if layout.structure == "none":
         return
+    cells = (Data(x=torch.from_numpy(each.values)) for each in linked)
+    data.x_origin = torch.tensor(list(digest([Data(x=data.x), *cells], ("x",)).encode()))
     graph, weight = oriented(data, size, settings)
     found, relations = [structure.degrees(graph, weight)], list[Relation]()
     if layout.structure == "positions":

@@ -85,8 +85,9 @@ def marks_of(table: Table) -> Sequence[str] | None:
 
 def missing_numbers(table: Table) -> Sequence[float]:
     """The marks that are numbers, such as -999, which stand for no value in any spelling."""
-    if (given := table.source.dialect.missing) is None:
-        return table.source.before.missing_numbers
+    given, before = table.source.dialect.missing, table.source.before
+    if given is None or given == before.dialect.missing:
+        return before.missing_numbers
     return [value for value, _, _ in map(_number, given) if not math.isnan(value)]
 
 
