@@ -2,8 +2,8 @@
 
     python bench/accuracy/as_tables.py [CASE ...] [--root DIR] [--seeds N] [--flags=WORDS]
 
-Each seed has its own random split. The script uses only flags of the first release that read
-tables, so with that checkout on PYTHONPATH it gives the figures to compare with.
+Each seed has its own random split. The script uses only flags that commit c694358 has, so with that
+checkout on PYTHONPATH it gives the figures to compare with.
 """
 
 import argparse
