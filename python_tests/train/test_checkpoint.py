@@ -49,7 +49,7 @@ def _ctrl_c_is_live():
 
 @pytest.mark.parametrize(
     "flags",
-    ["--batch-size 300 --norm batch", "--model fdgatii", "--model gcnii", "--model sgformer-nasc"],
+    ["--batch-size 400 --norm batch", "--model fdgatii", "--model gcnii", "--model sgformer-nasc"],
 )
 def test_the_checkpoint_holds_the_model_that_was_tested(train, flags):
     report = train(f"{SHORT} {flags} --checkpoint new/model.pt")
@@ -60,7 +60,7 @@ def test_the_checkpoint_holds_the_model_that_was_tested(train, flags):
 
 @pytest.mark.parametrize(
     ("flags", "number"),
-    [("--model fdgatii", signal.SIGINT), ("--batch-size 200 --norm batch", signal.SIGTERM)],
+    [("--model fdgatii", signal.SIGINT), ("--batch-size 400 --norm batch", signal.SIGTERM)],
 )
 def test_ctrl_c_and_a_resume_give_the_uninterrupted_result(
     train, monkeypatch, capsys, flags, number

@@ -62,7 +62,9 @@ def test_the_longest_name_can_be_written():
     assert os.listdir() == ["a" * 255]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGHUP]
+)
 def test_one_command_starts_and_restarts_and_keeps_the_finished_model(train, monkeypatch, number):
     expected, command = train(SHORT), f"{SHORT} --checkpoint m.pt --resume"
     previous = signal.signal(number, signal.SIG_DFL)

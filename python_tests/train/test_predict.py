@@ -47,7 +47,7 @@ def test_the_file_reproduces_the_runs_test_score(train, capsys):
         "--batch-size 170 --norm batch --alpha channel",
         "--backbone sage --dense",
         "--backbone gatv2 --edges flipped",
-        "--backbone transformer --neighbors own",
+        pytest.param("--backbone transformer --neighbors own", marks=pytest.mark.slow),
         "--model gcn",
         "--model sage --batch-size 170",
         "--model fdgatii --batch-size 170",

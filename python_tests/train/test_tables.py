@@ -123,7 +123,9 @@ FORMS = {
     "other spellings": lambda t: t.replace("yes", "Yes.", 9).replace("plus", "ＰＬＵＳ\0", 9),
     "a database's NULL": lambda t: t.replace(",,", ",\\N,").replace(",\n", ",\\N\n"),
     "whole numbers with a point": lambda t: re.sub(r",([1-9]\d*)([,\n])", r",\1.0\2", t),
-    "a cell of 3 MB": lambda t: with_column("note", lambda at: "x" * 3 * 10**6 * (at == 5), t),
+    "a cell past the csv module's own limit": lambda t: with_column(
+        "note", lambda at: "x" * 2**18 * (at == 5), t
+    ),
 }
 
 

@@ -80,7 +80,7 @@ def test_inductive_training_over_several_graphs(train):
     assert metric == "micro-f1" and learned > 97 and blind < 92
 
 
-@pytest.mark.parametrize("model", ["nasc", "sgformer-nasc"])
+@pytest.mark.parametrize("model", ["nasc", pytest.param("sgformer-nasc", marks=pytest.mark.slow)])
 def test_graph_classification(train, model):
     def labelled(index):
         graph = make.molecule(2 * (index % 2))
