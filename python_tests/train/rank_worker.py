@@ -1,4 +1,4 @@
-"""One process of test_ranks.py. It works in a folder of its own and reports to the parent one."""
+"""The processes of test_ranks.py. Each works in a folder of its own and reports to the parent."""
 
 import os
 import signal
@@ -51,8 +51,9 @@ def evaluation(ranks):
         return run.feed.predict(run.model.eval(), "val", 0, ranks)[0], record.fused
 
 
-def main():
-    rank, report = int(os.environ["RANK"]), {}
+def main(rank):
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
+    report = {}
     Path(f"rank{rank}").mkdir()
     os.chdir(f"rank{rank}")
     advance = Run.advance
@@ -75,4 +76,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")

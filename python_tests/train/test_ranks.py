@@ -1,4 +1,4 @@
-"""Two gloo processes on loopback, started by torchrun."""
+"""Two gloo processes on loopback."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from python_tests.train.rank_worker import SEEDS, evaluation, gradients
 CPU = torch.device("cpu")
 
 
-def torchrun(folder, *command):
+def in_two_processes(folder, *command, by_torchrun=False):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -26,6 +26,9 @@ def torchrun(folder, *command):
     environment = {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(Path(__file__).parents[2])}
     launcher = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1"
     launcher += f" --master-port {port}"
+    if not by_torchrun:  # The command forks, which spares two imports of torch.
+        environment |= {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        launcher, environment["OMP_NUM_THREADS"] = "", "1"
     done = subprocess.run(
         [sys.executable, *launcher.split(), *command],
         cwd=folder,
@@ -43,7 +46,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     graphs = {part: [make.pairs(10) for _ in range(3)] for part in ("train", "val", "test")}
     torch.save(graphs, folder / "graphs.pt")
-    (folder / "stdout").write_text(torchrun(folder, "-m", "python_tests.train.rank_worker"))
+    (folder / "stdout").write_text(in_two_processes(folder, "-m", "python_tests.train.rank_worker"))
     return folder
 
 
@@ -113,5 +116,5 @@ def test_every_item_is_dealt_once_in_equally_many_batches(size, count, batch_siz
 @pytest.mark.slow
 def test_the_command_itself_runs_under_torchrun(tmp_path):
     command = "-m nasc_kernels.train --batch-size 100 --runs 1 --epochs 10 --json report.json"
-    torchrun(tmp_path, *command.split())
+    in_two_processes(tmp_path, *command.split(), by_torchrun=True)
     assert json.loads((tmp_path / "report.json").read_text())["test_mean"] > 95
