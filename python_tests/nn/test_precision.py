@@ -5,13 +5,15 @@ import torch
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from python_tests.precision import AUTOCASTS, HALVES, WHOLE, assert_as_precise, operand
+from python_tests.precision import AUTOCASTS, FACTOR, HALVES, WHOLE, assert_as_precise, operand
 from python_tests.support import (
     DROP_INS,
     assert_accurate,
+    converted,
     device_of,
     explore,
     graphs,
+    largest,
     layer_results,
     on_backends,
     running,
@@ -127,6 +129,26 @@ def test_weights_too_small_for_a_normal_float(backend):
     with running(backend):
         found = layers[0].to(device)(*(t.to(device) for t in args))
     torch.testing.assert_close(found.cpu(), layers[1](*args))
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+def test_a_differentiable_gradient_of_a_source_with_many_repeated_edges(name):
+    def gradient(layer, dtype):
+        x_src, x_dst = converted(x, dtype, "cpu")
+        out = layer.to(dtype)((x_src, x_dst), index)
+        return torch.autograd.grad(out.square().sum(), x_src, create_graph=True)[0].detach()
+
+    errors = []
+    for _ in range(40):
+        fused, stock = twins(name, 8, 3, 2, aggr="mean")
+        index = torch.stack([(torch.arange(4000) < 60).long(), torch.randint(9, (4000,))])
+        x, index = (torch.randn(2, 8), torch.randn(9, 8)), index[:, torch.randperm(4000)]
+        with running("cpu"):
+            found = gradient(fused, torch.float32)
+        rounded, exact = gradient(stock, torch.float32), gradient(stock, torch.float64)
+        errors.append([largest(each - exact) / largest(exact) for each in (found, rounded)])
+    mine, stocks = torch.tensor(errors).median(0).values
+    assert mine <= FACTOR * stocks
 
 
 def test_half_precision_degrees_do_not_overflow():

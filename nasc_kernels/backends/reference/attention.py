@@ -24,6 +24,13 @@ def _score(csr: Csr, rows: Tensor, inputs: Attention) -> tuple[Tensor, Tensor]:
     return z, score if inputs.att is None else (score * inputs.att).sum(2)
 
 
+def _gathered(x: Tensor, col: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autograd sums a source's gradient in fp64, since sorted runs of like terms round one way."""
+    is_exported = torch.jit.is_tracing() or torch.compiler.is_compiling()
+    widens = x.is_cpu and x.requires_grad and torch.is_grad_enabled() and not is_exported
+    return x.to(torch.float64 if widens else dtype).index_select(0, col).to(dtype)
+
+
 def _dropout_scale(csr: Csr, inputs: Attention, like: Tensor) -> Tensor | float:
     if inputs.dropout is None:
         return 1.0
@@ -51,7 +58,7 @@ def attention(
     weights = (score - largest[rows]).exp()
     total = sum_by(rows, weights, csr.num_rows)
     weights = weights / total[rows] * _dropout_scale(csr, inputs, score)
-    x_j = inputs.x_src.to(score.dtype).index_select(0, csr.col)
+    x_j = _gathered(inputs.x_src, csr.col, score.dtype)
     out = sum_by(rows, weights[:, :, None] * x_j, csr.num_rows)
     if bias is not None:
         out = out + bias.view(out.shape[1:])
