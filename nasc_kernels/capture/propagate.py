@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing, aggr
 
-from nasc_kernels.capture import variance
+from nasc_kernels.capture import softmax, variance
 from nasc_kernels.capture.arguments import SOURCE, STEPS, Arguments, Gather, Signatures, collect
 from nasc_kernels.capture.forward import compares_messages, is_opaque, obstacle_reason
 from nasc_kernels.capture.indexing import deferred_gather
@@ -212,6 +212,8 @@ class _Passing:
                 return scope.reduce(held, self._ends(scope)[1], self.how)
             if is_by_edge and is_fit and (out := self._with_variance(scope, messages)) is not None:
                 return out
+        if (out := self._softly_reduced(scope, messages)) is not None:
+            return out
         compares = compares_messages(conv)
         is_copy = isinstance(messages, StandIn) and messages.step.expr.end is not None
         if compares and not (is_copy or scope.program.recompute):  # Nothing is left to gain.
@@ -228,6 +230,20 @@ class _Passing:
         if not compares_messages(conv):
             return None
         return variance.aggregated(scope, messages, self._ends(scope)[1], conv.aggr_module)
+
+    def _softly_reduced(self, scope: Scope, messages: Any) -> Tensor | None:
+        if not _aggregates_as(self.conv, aggr.SoftmaxAggregation):
+            return None
+        is_matrix = (
+            isinstance(messages, Tensor) and messages.dim() == 2 and messages.dtype in FLOATS
+        )
+        if not is_matrix or self.conv.node_dim not in (0, -2):
+            return None
+        if len(messages) != len(self.found.ends[1]) or not messages.numel():
+            return None
+        own = self.conv.aggr_module
+        is_semi_grad = own.semi_grad and not own.learn
+        return softmax.aggregated(scope, messages, self._ends(scope)[1], own.t, is_semi_grad)
 
     def _given(self, scope: Scope, step: str) -> dict[str, Any]:
         gathers = {n: g for n, g in self.found.gathers.items() if _is_deferrable(g, self.found)}
@@ -290,12 +306,14 @@ def _is_deferrable(gather: Gather, found: Arguments) -> bool:
 
 
 def plain_reduction(conv: MessagePassing) -> Reduce | None:
-    if type(conv).aggregate is MessagePassing.aggregate:
-        aggregation = part(conv, "aggr_module")
-        for cls, how in _REDUCTIONS:
-            if acts_as(aggregation, cls) and type(aggregation).reduce is cls.reduce:
-                return how
-    return None
+    return next((how for cls, how in _REDUCTIONS if _aggregates_as(conv, cls)), None)
+
+
+def _aggregates_as(conv: MessagePassing, cls: type[aggr.Aggregation]) -> bool:
+    if type(conv).aggregate is not MessagePassing.aggregate:
+        return False
+    aggregation = part(conv, "aggr_module")
+    return acts_as(aggregation, cls) and type(aggregation).reduce is cls.reduce
 
 
 def _read(conv: MessagePassing, found: Arguments, is_weighted: bool) -> Pattern | Reason:

@@ -14,10 +14,11 @@ from torch.nn import functional
 
 from nasc_kernels.capture import indexing
 from nasc_kernels.capture.calls import name_of
+from nasc_kernels.capture.memory import is_plain
 from nasc_kernels.capture.scope import Scope
-from nasc_kernels.capture.stand_in import StandIn
+from nasc_kernels.capture.stand_in import StandIn, realised
 from nasc_kernels.edges import softmax
-from nasc_kernels.edges.expression import NARROW, Expr, Held, applied, rows
+from nasc_kernels.edges.expression import NARROW, Expr, Held, Index, applied, rows
 from nasc_kernels.edges.rowwise import Function
 
 
@@ -72,6 +73,23 @@ def dropped(weights: Expr, rate: float) -> Expr | None:
     ones = torch.ones(weights.shape, dtype=weights.dtype, device=weights.device)
     mask = rows(Held(functional.dropout(ones, rate), is_private=True), weights.axis)
     return applied("mul", torch.mul, weights, mask)
+
+
+def aggregated(
+    scope: Scope, messages: Tensor, index: Index, temperature: Tensor | float, is_semi_grad: bool
+) -> Tensor | None:
+    """Each node's `Σ m softmax(m temperature)`, if a kernel takes these messages."""
+    with scope.working():
+        if not (
+            isinstance(messages, StandIn) and messages.scope is scope and messages.step.is_pending
+        ):
+            if not is_plain(messages := realised(messages, None)):
+                return None
+            messages = scope.defer(scope.watch.lift(messages, 0))
+        if isinstance(temperature, Tensor):
+            temperature = temperature.clone()
+        expr = softmax.softly_weighted(messages.step.expr, index, temperature, is_semi_grad)
+        return scope.sum_on_kernel(scope.defer(expr, [messages]), index)
 
 
 def _is_scattered(x: Expr) -> bool:

@@ -103,9 +103,7 @@ class Values(Owner):
         """
         step, program = held[0].step, self.program
         expr = step.expr
-        as_written = partial(
-            reduce_real, axis=expr.axis, index=index.tensor, count=index.count, how=how
-        )
+        as_written = _as_written(step, index, how)
         with self.working():
             if self._is_comparing and expr.end is None:
                 return as_written(self.real(held.pop(), Why.COMPARED()))
@@ -125,6 +123,14 @@ class Values(Owner):
                 assert root is not None
                 return as_written(self.real(root, None))
             return self.insured(out, step, as_written)
+
+    def sum_on_kernel(self, stand_in: StandIn, index: Index) -> Tensor | None:
+        """Each node's sum of rows that no user holds, if a kernel takes it."""
+        step, program = stand_in.step, self.program
+        with self.working():
+            self._reused(step, program.needed(step.expr, index))
+            out = program.reduce_on_kernel(step.expr, index, "sum", is_last_use=True)
+            return out if out is None else self.insured(out, step, _as_written(step, index, "sum"))
 
     def insured(self, result: Tensor, step: Step, finish: links.Finish | None = None) -> Tensor:
         """`finish` of the step's tensor, able to pass its gradient through what it bypassed."""
@@ -216,6 +222,10 @@ class _Working:
             self._restored.__exit__(*error)
         self._unwatched.__exit__(*error)
         self._scope.is_working = self._before
+
+
+def _as_written(step: Step, index: Index, how: Reduce) -> links.Finish:
+    return partial(reduce_real, axis=step.expr.axis, index=index.tensor, count=index.count, how=how)
 
 
 def needs_link(stand_in: StandIn) -> bool:

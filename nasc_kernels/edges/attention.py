@@ -14,6 +14,7 @@ from nasc_kernels.edges.reductions import averaged
 from nasc_kernels.edges.rewrites import clean_source
 from nasc_kernels.edges.scores import Attended, Keyed, Score, Seen, attended, score_of
 from nasc_kernels.edges.site import Site
+from nasc_kernels.edges.softmax_sums import softmax_reduced
 from nasc_kernels.graph.pattern import Pattern
 from nasc_kernels.ops.aggregate import reduce_rows
 from nasc_kernels.ops.attention import attend
@@ -23,6 +24,9 @@ from nasc_kernels.ops.messages import Reduce
 
 def attention_sum(root: Expr, index: Index, how: Reduce, site: Site) -> Tensor | None:
     """The softmax and the sum in one pass, with the scores too if a kernel can make them."""
+    if root.name == "softly_weighted":
+        messages, _, _, temperature, is_semi_grad = root.args
+        return softmax_reduced(messages, temperature, is_semi_grad, index, site)
     found = attended(root, index, site.seen) if how in ("sum", "mean") else None
     if found is None or (site.recompute and not all(map(_is_at_hand, _terms(found)))):
         return None

@@ -48,7 +48,8 @@ def softly_weighted(x: Expr, index: Index, temperature: Tensor | float, is_semi_
     """`x * softmax(x * temperature)`, with a softmax for each channel."""
     args = x, x.axis, index, temperature, is_semi_grad
     is_learnt = torch.is_grad_enabled() and getattr(temperature, "requires_grad", False)
-    facts = x.shape, x.axis, x.dtype, x.requires_grad or is_learnt
+    dtype = torch.result_type(torch.empty(0, dtype=x.dtype), temperature)
+    facts = x.shape, x.axis, dtype, x.requires_grad or is_learnt
     return Expr("softly_weighted", _softly_weighted, args, *facts)
 
 
@@ -114,5 +115,6 @@ def _softmax(scores: Tensor, axis: int, index: Index, dtype: torch.dtype) -> Ten
 def _softly_weighted(
     x: Tensor, axis: int, index: Index, temperature: Tensor | float, is_semi_grad: bool
 ) -> Tensor:
-    weights = _softmax(x * temperature, axis, index, x.dtype)
+    scores = x * temperature
+    weights = _softmax(scores, axis, index, scores.dtype)
     return x * (weights.detach() if is_semi_grad else weights)

@@ -317,3 +317,39 @@ def test_precision():
         assert_as_precise("cpu", *layers, x, EDGES, e, autocast=draw(AUTOCASTS))
 
     explore("cpu", check, examples=25)
+
+
+@pytest.fixture
+def softmax_sums(monkeypatch):
+    """Whether each softmax aggregation ran on the kernel."""
+    found = []
+
+    def spy(*args, lowering=attention.softmax_reduced):
+        found.append((out := lowering(*args)) is not None)
+        return out
+
+    monkeypatch.setattr(attention, "softmax_reduced", spy)
+    return found
+
+
+@pytest.mark.parametrize("edge_dim", [None, D, 2 * C])
+@pytest.mark.parametrize(
+    "options", [{}, {"t": 0.3, "learn_t": True}, {"aggr": "softmax_sg", "t": 2}]
+)
+def test_gen_conv(options, edge_dim, softmax_sums):
+    layers = pair(lambda: pyg.GENConv(C, 2 * C, norm=None, edge_dim=edge_dim, **options))
+    assert_equal_to_stock(*layers, (*inputs()[:2], edge_dim and torch.randn(E, edge_dim)))
+    assert softmax_sums == [True]
+
+
+@pytest.mark.parametrize("norm", [None, "batch_norm"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_softmax_aggregation_of_any_message(norm, recompute, softmax_sums):
+    def make():
+        by_channel = pyg.aggr.SoftmaxAggregation(learn=True, channels=20)
+        by_channel.t.data.uniform_(-1, 2)
+        network = pyg.MLP([2 * C, 20, 20], norm=norm, plain_last=False)
+        return pyg.EdgeConv(network, aggr=by_channel)
+
+    assert_equal_to_stock(*pair(make, recompute=recompute), inputs()[:2])
+    assert softmax_sums == [not recompute]
