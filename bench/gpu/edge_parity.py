@@ -13,8 +13,6 @@ import nasc_kernels as nk
 from bench.gpu.parity import BOUND
 from nasc_kernels.bench.cases import published
 
-_LEFT_TO_PYG = ("gen",)  # Its softmax compares messages, which a kernel would round otherwise.
-
 
 def error_of(case: str, device: str) -> float:
     """The largest relative error of the outputs and the gradients."""
@@ -27,7 +25,7 @@ def error_of(case: str, device: str) -> float:
     with at_any_size, nk.record_calls() as calls:
         found = fused.step([grad.to(device, torch.float32) for grad in grads])
     is_fused = calls.fused or any(program.rewrites for program in calls.programs)
-    if not is_fused and case not in _LEFT_TO_PYG:
+    if not is_fused:
         raise RuntimeError(f"it ran as written: {calls.fallbacks}")
     # Some gradients are zero but for rounding, as that of a bias before a batch norm.
     norms = torch.stack([each.norm() for each in expected])

@@ -46,6 +46,7 @@ LAYERS: dict[str, Callable[[int], torch.nn.Module]] = {
     "TransformerConv": lambda width: nk.fuse(pyg.TransformerConv(32, width, 2, bias=False)),
     "ResGatedGraphConv": lambda width: nk.fuse(pyg.ResGatedGraphConv(32, width)),
     "GINEConv": lambda width: nk.fuse(pyg.GINEConv(torch.nn.Linear(32, width), edge_dim=1)),
+    "GENConv": lambda width: nk.fuse(pyg.GENConv(32, width, learn_t=True, norm=None)),
     "CGConv": lambda width: nk.fuse(pyg.CGConv(32, width % 2, "mean")),
     "FiLMConv": lambda width: nk.fuse(pyg.FiLMConv(32, width, act=torch.nn.GELU())),
     "rows by type": lambda types: nk.fuse(Typed(types)),

@@ -15,7 +15,7 @@ from nasc_kernels.capture.ends import Ends
 from nasc_kernels.capture.memory import Watch
 from nasc_kernels.capture.stand_in import Owner, StandIn, Step
 from nasc_kernels.capture.state import State
-from nasc_kernels.edges.expression import NARROW, Expr, Held, Index, rows
+from nasc_kernels.edges.expression import MIXING, NARROW, Expr, Held, Index, rows
 from nasc_kernels.edges.program import Program
 from nasc_kernels.edges.reductions import reduce_real
 from nasc_kernels.edges.rowwise import is_view
@@ -150,13 +150,17 @@ class Values(Owner):
         return len(self._stand_ins)
 
     def compute_kept(self, mark: int, beside: Sequence[object]) -> None:
-        """Compute the stand-ins made since the mark that still live, and so are being kept."""
+        """Compute the stand-ins made since the mark that still live, and so are being kept.
+
+        `beside` are the messages, and any others that are to be left.
+        """
         for ref in self._stand_ins[mark:]:
             if (each := ref()) is None or not each.step.expr.requires_grad:
                 continue
             if any(each is other for other in beside):
                 continue
             step = each.step
+            self._compute_scores(beside[0])
             if step.is_pending and step.expr.name in _SAVE_RESULTS and not needs_link(each):
                 # Second derivatives pass through the very tensor that is kept.
                 with self.working():
@@ -169,6 +173,19 @@ class Values(Owner):
                         step.value = whole([step.expr], known)[0]
                         self.program.remember(step.expr, self.watch.add(Held(step.value)))
             self.real(each, Why.KEPT())
+
+    def _compute_scores(self, messages: object) -> None:
+        """Make those that no softmax follows, while a kernel can still read their factors."""
+        steps = messages.step.lineage(True) if isinstance(messages, StandIn) else []
+        if not any(step.expr.name in MIXING for step in steps):
+            with self.working():
+                for step in steps:
+                    if (
+                        step.expr.name == "sum"
+                        and step.is_pending
+                        and self.program.is_score(step.expr)
+                    ):
+                        self._compute(step, None)
 
     def _reused(self, step: Step, needed: Collection[Expr] | None = None) -> list[Expr]:
         """Compute the dear steps that the user still holds, or with `recompute` list them."""

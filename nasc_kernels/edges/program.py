@@ -159,7 +159,7 @@ class Program:
         order = ordered([self.rewritten(expr)], self._known)
         if expr.width <= NARROW and not self.recompute and any(map(self._is_made_first, order)):
             return True
-        work = sum(_multiplications(x) for x in order if x not in self._known) / expr.width
+        work = self._work(order)
         if work >= _SPARE_FROM_MULTIPLICATIONS if self.recompute else work > NARROW:
             return True
         has_wide = any(self._seen(x).name == "rows" and x.width > NARROW for x in expr.operands)
@@ -174,6 +174,7 @@ class Program:
         root = self.rewritten(expr)
         if why is not None and why.kind is not Why.KEPT:
             self.account.stopped(root.width, why)
+        self._share(root)
         out = self._rows(root, reused)
         owner = self._seen(root)
         while is_view(owner):
@@ -308,7 +309,9 @@ class Program:
         return self._filters.lowered(root, index, how, site, partial(self._spared, Way.BLOCKS))
 
     def _on_kernel(self, root: Expr, index: Index, how: Reduce, is_last_use: bool) -> Tensor | None:
-        site = self._site(is_last_use)
+        site, found = self._site(is_last_use), scores.attended(root, index, self._seen)
+        if root.name not in MIXING and not (found and found.score and how in ("sum", "mean")):
+            self._share(root)
         for lowered in (*_LOWERINGS, self._filtered):
             if (out := lowered(root, index, how, site)) is not None:
                 return out
@@ -339,6 +342,22 @@ class Program:
         if self._seen(expr).name != "rows":
             self._known[expr] = rows(Held(self._rows(expr, ()), is_private=True), expr.axis)
         return self._seen(expr)
+
+    def _work(self, order: Sequence[Expr]) -> float:
+        """The multiplications for each value of the last of these steps."""
+        return sum(_multiplications(x) for x in order if x not in self._known) / order[-1].width
+
+    def _share(self, root: Expr) -> None:
+        """Compute the products that both a score and the rest need, since scores are made apart."""
+        order = [] if self.recompute else ordered([root], self._known)[:-1]
+        apart = [x for x in order if x.name in MIXING or scores.is_score(x, self._seen)]
+        if not (apart := [x for x in apart if x not in self._known]):
+            return
+        inside = set(ordered(apart, self._known)) - set(apart)
+        for x in ordered([root], {*self._known, *apart})[::-1]:
+            is_open = x in inside and x in ordered([root], {*self._known, *apart})
+            if is_open and self._work(ordered([x], self._known)) > NARROW:
+                self._computed(x)
 
     def _is_made_first(self, expr: Expr) -> bool:
         is_special = expr.name in MIXING or scores.is_score(expr, self._seen)

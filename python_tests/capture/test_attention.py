@@ -300,13 +300,34 @@ def test_second_derivatives():
 
 def test_nothing_wide_is_saved():
     fused, _ = pair(lambda: pyg.TransformerConv(C, C, H, dropout=0.1, edge_dim=D))
-    sizes = []
+    sizes, edges = [], small_graph(N, 400)
     with (
         running("cpu"),
         torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t),
     ):
+        fused(torch.randn(N, C), edges, torch.randn(edges.size(1), D))
+    assert 0 < max(sizes) <= edges.size(1) * 8  # The features, padded to a whole vector.
+
+
+def test_a_product_that_the_score_and_the_value_share_is_made_once():
+    class Shared(pyg.MessagePassing):
+        def __init__(self):
+            super().__init__()
+            self.mlp, self.to_score = pyg.MLP([C + D, 40, 40], norm=None), nn.Linear(40, 1)
+
+        def forward(self, x, edge_index, e):
+            return self.propagate(edge_index, x=x, e=e)
+
+        def message(self, x_j, e, index, size_i):
+            hidden = self.mlp(torch.cat([x_j, e], 1)).tanh()
+            return hidden * softmax(self.to_score(hidden), index, num_nodes=size_i)
+
+    fused, stock = pair(Shared)
+    assert_equal_to_stock(fused, stock, inputs())
+    with using("cpu"), torch.profiler.profile(record_shapes=True) as profile:
         fused(*inputs())
-    assert 0 < max(sizes) < E * H * C / 3
+    tanhs = [event for event in profile.events() if event.name == "aten::tanh"]
+    assert sum(event.input_shapes[0] == [E, 40] for event in tanhs) == 1
 
 
 def test_precision():

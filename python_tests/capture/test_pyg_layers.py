@@ -31,7 +31,6 @@ UNFUSED = {
     **dict.fromkeys(["EdgeConv", "FeaStConv", "PointTransformerConv"], _PRODUCT),
     **dict.fromkeys(["DNAConv", "NNConv"], _MATRICES),
     **dict.fromkeys(["HEATConv", "MeshCNNConv"], "this call of __getitem__ is not known"),
-    "GENConv": "the aggregation compares messages",
 }
 FUSED = [name for name in zoo.names() if name not in (*UNFUSED, "WLConv")]
 
