@@ -28,6 +28,8 @@ installs() {
 works() {
   installs "$1"
   "$bin/python" -m nasc_kernels | grep "cpu back end *ready"
+  awk '/^```/ { is_code = $0 == "```python"; next } is_code' "$repository/README.md" >readme.py
+  "$bin/python" readme.py
   "$bin/nasc-bench" --dataset 500x8 --against pyg csr --budget 0.01 | grep NASCConv
   tables=(--nodes "$repository/examples/churn/people.csv" --links "$repository/examples/churn/friends.csv")
   "$bin/nasc-train" "${tables[@]}" --label churned --epochs 5 --checkpoint model.pt --resume --quiet
@@ -35,8 +37,12 @@ works() {
   "${pip[@]}" uninstall -q -y nasc_kernels
 }
 
-installs "$url"
-"${pip[@]}" uninstall -q -y nasc_kernels
+if [ -n "${QUICK:-}" ]; then
+  installs "$url"
+  "${pip[@]}" uninstall -q -y nasc_kernels
+else
+  works "$url"
+fi
 works "$(find "$LANE/cache" -name 'nasc_kernels-*.whl')"
 [ -z "${QUICK:-}" ] || exit 0
 

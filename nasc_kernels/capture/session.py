@@ -104,6 +104,7 @@ def _accounted(scope: Scope, module: Module) -> Iterator[None]:
         yield
     finally:
         scope.program.account = outer
+    outer.has_inner = outer.has_inner or account.has_inner or bool(account.ways)
     if is_recording():
         if account.reason is not None:
             record(module, account.reason)

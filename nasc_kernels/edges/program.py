@@ -64,6 +64,7 @@ class Account:
     Attributes:
         obstacle: The width of the widest tensor that was made whole, and why.
         widest, gathered: The widths of the widest that was spared, and of the widest gather.
+        has_inner: Whether a layer inside the module ran an edge program.
     """
 
     ways: dict[Way, None] = field(default_factory=dict)
@@ -71,6 +72,7 @@ class Account:
     obstacle: tuple[int, Reason] | None = None
     widest: int = 0
     gathered: int = 0
+    has_inner: bool = False
 
     @property
     def reason(self) -> Reason | None:
@@ -78,6 +80,8 @@ class Account:
         if self.obstacle is None:
             return None
         width, reason = self.obstacle
+        if self.has_inner and reason.kind is Why.NOTHING_GATHERED:
+            return None
         is_minor = width < max(self.gathered, 1) or width < min(self.widest, NARROW + 1)
         is_minor = is_minor or 4 * width <= self.widest
         return None if self.widest and (is_minor or reason.kind is Why.KEPT) else reason

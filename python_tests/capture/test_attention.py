@@ -227,6 +227,19 @@ def test_a_term_that_is_projected_before_the_attention(ran):
     assert ran == {"dot projected": 1}
 
 
+def test_a_block_around_a_fused_layer_reports_no_fallback(ran):
+    class Around(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lin_edge, self.conv = nn.Linear(D, H * C), Wide()
+
+        def forward(self, x, edge_index, e):
+            return self.conv(x, edge_index, self.lin_edge(e).view(-1, H, C))
+
+    assert_layers_agree("cpu", *pair(Around, include=[Around]), *inputs())
+    assert set(ran) == {"dot projected"}
+
+
 class Wide(Own):
     def __init__(self):
         super().__init__(lambda s, q, k, e: (q * (k + e)).sum(-1), lambda s, v, k, e: v + e)
