@@ -131,12 +131,15 @@ def test_only_a_file_of_the_flags_own_kind_is_replaced(train, refusal, capsys):
     write()
     train(f"{COMMAND} {SHORT}")
     others = {"old.csv": NODES, "prices.csv": "id,price\n1,2\n", "a.json": "{}", "a.svg": "<svg/>"}
+    headers = "node,y", "node,y,split", "id,known_fraud", "id,y,known_since", "id,probability"
+    tables = {f"{at}.csv": f"{header}\n" for at, header in enumerate(headers)}
+    others |= tables
     for name, text in others.items():
         Path(name).write_text(text)
     duckdb.read_csv("old.csv").write_parquet("old.parquet")
     for words in ("--json m.pt", "--json a.json", "--plot a.svg"):
         assert "is not a file that" in refusal(f"{COMMAND} {words}")
-    for name in ("old.csv", "prices.csv", "old.parquet"):
+    for name in ("old.csv", "prices.csv", "old.parquet", *tables):
         assert cli.main([*TABLES.split(), "--out", name]) == 2
         assert "is not a file that --out wrote" in capsys.readouterr().err
     assert all(Path(name).read_text() == text for name, text in others.items())

@@ -27,7 +27,7 @@ def _predict(args: Namespace) -> None:
     check_outputs(
         {"--out": args.out}, flags.input_files(args) | {"the checkpoint": args.checkpoint}
     )
-    check_kind(args.out, "--out", are_predictions)
+    check_kind(args.out, "--out", lambda path: are_predictions(path, args.nodes is not None))
     predictor = load_predictor(args.checkpoint, device_named(args.device))
     options = {name: getattr(args, name) for name in ("embeddings", "alpha", "batch_size")}
     options |= {name: getattr(args, name) for name in flags.READING}

@@ -114,14 +114,21 @@ def format_of(path: Path) -> tuple[str | None, Literal["none", "gzip", "zstd"]]:
     return _SEPARATORS[kind], COMPRESSIONS.get(last, "none")
 
 
-def are_predictions(path: Path) -> bool:
-    """Whether a table has the columns that `Predictions.write` gives it, and no others."""
+def are_predictions(path: Path, of_tables: bool) -> bool:
+    """Whether a table has the columns that `Predictions.write` gives it, and no others.
+
+    Amounts for arrays are a bare `node,y`, as a table of nodes may be, so that does not count for
+    a model `of_tables`.
+    """
     with closing(Source(path, "nodes", Dialect(), Habits())) as source:
-        names = source.top[0]
+        names = [name.removeprefix("'").rstrip("_") for name in source.top[0]]
+    added = r"y(_\d+)?|split|probability(_.*)?|known_.*|(alpha|embedding)_\d+"
+    if not all(re.fullmatch(added, name, re.S) for name in names[2:]):
+        return False
+    if names[2:] and f"known_{names[1]}" in names[2:]:
+        return True
     is_of_arrays = re.fullmatch(r"(graph,|node,)+y(_1)?(,.*)?", ",".join(names[:4]))
-    is_marked = any(re.fullmatch(r"probability(_1)?_*|known_.*", name, re.S) for name in names)
-    added = r"y(_\d+)?|split_*|probability.*|known_.*|(alpha|embedding)_\d+_*"
-    return bool(is_of_arrays or is_marked) and all(re.fullmatch(added, n, re.S) for n in names[2:])
+    return names[2:3] == ["probability"] or bool(is_of_arrays and not of_tables)
 
 
 def _numbered(name: str, values: np.ndarray | None) -> Iterator[tuple[str, np.ndarray]]:
