@@ -396,3 +396,23 @@ def test_many_categories_are_stored_sparse(clean):
     data = read("--categorical", "zip", "--ignore", "age", "monthly_fee")
     assert data.x.is_sparse and torch.equal(data.x.to_dense()[:, :3], clean.x[:, 3:6])
     assert data.x.to_dense()[:, 3:-4].sum(1).max() == 1
+
+
+def test_an_end_without_a_value_becomes_no_node(refusal):
+    write(links=LINKS + "001,NULL,1\n002,NULL,1\n")
+    assert "means no value" in refusal(f"{COMMAND} --unknown-links add")
+
+
+def test_a_first_column_of_few_numbers_is_not_taken_for_an_end(refusal):
+    nodes = "id,churned\n" + "".join(f"{at},{at % 2}\n" for at in range(60))
+    rows = (f"{1 + at % 4},{at},{59 - at}\n" for at in range(60))
+    write(nodes, "quarter,payer,payee\n" + "".join(rows))
+    assert "--source 'payer' --target 'payee'" in refusal(COMMAND)
+
+
+def test_a_remembered_encoding_that_no_longer_holds_is_named():
+    write()
+    trained = read("--encoding", "cp1252")
+    write("\ufeff" + NODES)
+    with pytest.raises(ValueError, match="try --encoding nodes=utf-8"):
+        read_again(trained)

@@ -48,6 +48,8 @@ def first_column(data, count):
         (",", ["15/01/2023", "01/02/23"], "1", [DAY, DAY + 17]),
         (",", ["1/15/2023 6:00 PM", "1/2/2023"], "1", [DAY + 0.75, DAY - 13]),
         (",", ["01/02/2023", "02/02/2023"], "01/31/2023", [DAY - 13, DAY + 18]),
+        (",", ["20230115", "20230201"], "1", [DAY, DAY + 17]),
+        (",", ["20230115", "20231301"], "1", [20230115, 20231301]),
         (",", ["15 Jan 2023", "January 16, 2023"], "1", [DAY, DAY + 1]),
         (",", ["17-Jan-23", "1.2.2023", "2023-01-15"], "1", [DAY + 2, DAY + 17, DAY]),
     ],
@@ -126,6 +128,10 @@ def test_an_id_is_found_by_its_text_and_else_by_its_meaning(refusal):
     [
         (["0", "1", "NA", "1.0", "1"], "", ["0", "1"]),
         (["10", "2", "-1"], "", ["-1", "2", "10"]),
+        (["1", "-1", "+1", "1"], "", ["-1", "1"]),
+        (["1000", "5", "1 000", "1.000", "1000"], "--decimal comma", ["5", "1000"]),
+        (["10%", "x", "y", "z", "10 %"], "", ["10%", "x", "y", "z"]),
+        (["0", "1", "-9", "-9.0"], "--missing=-9", ["0", "1"]),
         (["000", "001"], "", ["000", "001"]),
         (["yes", "Yes", "yes", "No", "\\N"], "", ["No", "yes"]),
         (["EU", "NA", "AS"], "--missing NA", ["AS", "EU"]),
@@ -189,3 +195,22 @@ def test_what_is_empty_at_prediction_is_named():
         read_again(trained)
     no_links, no_size = (str(each.message) for each in found)
     assert "has no links" in no_links and "'size' is empty in every row" in no_size
+
+
+@pytest.mark.parametrize(
+    ("cells", "advice"),
+    [
+        (["+", "o", "-"], "--missing - if it is no label, or --missing '' if"),
+        (["a", "b", "#REF!"], "--missing '#REF!' if"),
+        (["a", "b", "NA", "NULL"], "--missing NA NULL if it is no label, or --missing NULL if"),
+    ],
+)
+def test_a_label_that_may_be_none_is_asked_about(refusal, cells, advice):
+    write_columns(",", cells)
+    assert advice in refusal(f"{COMMAND} --label a")
+
+
+def test_a_mark_that_the_flag_makes_a_class_is_named():
+    write_columns(",", ["x", "y", "NULL"], ["1", "2", "3", "unknown"])
+    with pytest.warns(UserWarning, match="'NULL' is taken for a class"):
+        read("--label", "a", "--missing", "unknown")

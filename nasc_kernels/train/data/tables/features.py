@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nasc_kernels.train.data.tables.table import Table
-from nasc_kernels.train.data.tables.values import are_missing, meanings, read_numbers, stray_fault
+from nasc_kernels.train.data.tables.values import keys_of, read_numbers, stray_fault
 from nasc_kernels.train.errors import InputError, check_memory
 
 MAX_CATEGORIES = {"nodes": 1_000, "links": 50}  # A column's rarer values count as missing.
@@ -172,7 +172,7 @@ def _fit(table: Table, at: int, kind: str | None, train: np.ndarray) -> Feature 
     if kind == "category" or (kind is None and words[-1] in _NAMES_A_THING):
         return _fit_categories(table, at, train)
     name, numbers = "number", read_numbers(table, at)
-    if not numbers.is_numeric:
+    if not numbers.is_numeric or (kind is None and _are_compact_dates(table, at, numbers.values)):
         name, numbers = "date", read_numbers(table, at, "dates")
     if not numbers.is_numeric:
         if kind == "number" and numbers.strays.size:
@@ -181,7 +181,12 @@ def _fit(table: Table, at: int, kind: str | None, train: np.ndarray) -> Feature 
     if numbers.strays.size:
         advice = ", or give the column to --categorical or --ignore"
         raise stray_fault(table, at, numbers, name, advice)
-    if kind is None and name == "number" and _is_second_id(words, numbers.values):
+    if (
+        kind is None
+        and name == "number"
+        and not numbers.unit
+        and _is_second_id(words, numbers.values)
+    ):
         return f"{_SECOND_ID}; see --numeric"
     values = numbers.values[train]
     known = values[~np.isnan(values)]
@@ -195,6 +200,11 @@ def _fit(table: Table, at: int, kind: str | None, train: np.ndarray) -> Feature 
 
 def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)] or [""]
+
+
+def _are_compact_dates(table: Table, at: int, values: np.ndarray) -> bool:
+    """Whether all of a column's numbers are dates such as 20230115."""
+    return bool(np.nanmin(values) > 10**7) and not read_numbers(table, at, "dates").strays.size
 
 
 def _is_second_id(words: Collection[str], values: np.ndarray) -> bool:
@@ -212,14 +222,10 @@ def _is_second_id(words: Collection[str], values: np.ndarray) -> bool:
 
 def _keys(table: Table, at: int, kind: str) -> list[str]:
     """The category of each of a column's texts, or "" for a missing value."""
-    texts = table.columns[at].texts()
-    if kind == "text":
-        keys = ["".join(c.lower()[0] for c in unicodedata.normalize("NFC", t)) for t in texts]
-    else:
-        keys = meanings(table, at)
-    for index in np.flatnonzero(are_missing(table, texts)):
-        keys[index] = ""
-    return keys
+    if kind != "text":
+        return keys_of(table, at)
+    texts = (unicodedata.normalize("NFC", text) for text in table.columns[at].texts())
+    return keys_of(table, at, ["".join(c.lower()[0] for c in text) for text in texts])
 
 
 def _fit_categories(table: Table, at: int, train: np.ndarray) -> Feature | str:
@@ -228,7 +234,9 @@ def _fit_categories(table: Table, at: int, train: np.ndarray) -> Feature | str:
     for key, count in zip(keys, by_text.tolist(), strict=True):
         if key and count:
             counts[key] = counts.get(key, 0) + count
-    if not counts or max(counts.values()) == np.count_nonzero(train):
+    if not counts:
+        return "empty in all training rows"
+    if max(counts.values()) == np.count_nonzero(train):
         return _CONSTANT
     repeated = sorted((-count, key) for key, count in counts.items() if count > 1)
     if not repeated:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
 import unicodedata
 
 import numpy as np
@@ -19,11 +20,12 @@ from nasc_kernels.train.errors import InputError
 MAX_CLASSES = 10_000
 
 _MAY_BE_CLASSES = ("na", "nat", "none")  # Among labels that are words, these are words too.
+_SHEET_ERRORS = ("#value!", "#div/0!", "#ref!", "#num!", "#name?", "#null!")
 _PART_NAMES = {
     **dict.fromkeys(("train", "training"), 0),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), 1),
     **dict.fromkeys(("test", "testing"), 2),
-    "predict": -1,
+    **dict.fromkeys(("predict", ""), -1),
 }
 
 
@@ -41,18 +43,12 @@ def read_labels(table: Table, at: int, metric: str | None) -> tuple[Tensor, list
                 raise values.stray_fault(table, at, numbers, "number", advice)
             if is_amount:
                 return torch.from_numpy(numbers.values), None
-    keys, is_missing = values.meanings(table, at), values.are_missing(table, texts)
-    counts = np.bincount(codes, minlength=len(texts)) * ~is_missing
+    keys = values.keys_of(table, at)
+    counts = np.bincount(codes, minlength=len(texts)) * np.array(list(map(bool, keys)))
     names: dict[str, str] = {}  # A class is called as it is most often written.
     for index in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]:
         names.setdefault(keys[index], unicodedata.normalize("NFC", texts[index]))
-    if values.marks_of(table) is None and math.inf in map(_as_number, names):
-        for index in (index for index, key in enumerate(keys) if key in _MAY_BE_CLASSES):
-            cause = (
-                f"may be a class or no label: add --missing {texts[index]} if it is no label, "
-                "or --missing '' if it is a class"
-            )
-            raise table.fault(int((codes == index).argmax()), at, cause)
+    _check_marks(table, at, names)
     if not 2 <= len(names) <= MAX_CLASSES:
         raise InputError(
             f"{table.place(at)} has {len(names):,} different labels, and there must be 2 to "
@@ -60,7 +56,7 @@ def read_labels(table: Table, at: int, metric: str | None) -> tuple[Tensor, list
         )
     order = sorted(names, key=lambda key: (_as_number(key), key))
     places = {key: place for place, key in enumerate(order)}
-    y = np.where(is_missing, -1, [places.get(key, -1) for key in keys])
+    y = np.array([places.get(key, -1) for key in keys])
     return torch.from_numpy(y[codes]), [names[key] for key in order]
 
 
@@ -72,10 +68,9 @@ def read_known(table: Table, at: int, classes: list[str] | None) -> Tensor:
     else:
         meant = {key: place for place, key in enumerate(values.meanings(table, at, classes))}
         exact = {name: place for place, name in enumerate(classes)}
-        keys, is_missing = values.meanings(table, at), values.are_missing(table, texts)
         found = [
-            exact.get(unicodedata.normalize("NFC", text), -1 if lacks else meant.get(key, -2))
-            for text, key, lacks in zip(texts, keys, is_missing, strict=True)
+            exact.get(unicodedata.normalize("NFC", text), meant.get(key, -2) if key else -1)
+            for text, key in zip(texts, values.keys_of(table, at), strict=True)
         ]
         y = np.array(found)[codes]
         y, strays = y.clip(min=-1), np.flatnonzero(y == -2)
@@ -91,9 +86,8 @@ def is_labelled(y: Tensor) -> Tensor:
 
 def parts_in(table: Table, at: int) -> np.ndarray:
     """Each row's index in `PARTS`, -1 for no part, or -2 for other text."""
-    is_missing = values.are_missing(table, table.columns[at].texts())
-    found = [_PART_NAMES.get(key, -2) for key in values.meanings(table, at)]
-    return np.where(is_missing, -1, found)[table.columns[at].codes]
+    found = [_PART_NAMES.get(key, -2) for key in values.keys_of(table, at)]
+    return np.array(found)[table.columns[at].codes]
 
 
 def names_parts(table: Table, at: int) -> bool:
@@ -118,6 +112,26 @@ def read_parts(table: Table, at: int, y: Tensor, seed: int) -> Tensor:
                 "Mark some, or give the column to --ignore for a random split"
             )
     return parts
+
+
+def _check_marks(table: Table, at: int, classes: dict[str, str]) -> None:
+    """Ask about a label that may be a class or none, and name one that `--missing` made a class."""
+    texts, codes = table.columns[at].texts(), table.columns[at].codes
+    keys, named = list(map(values.meaning, texts)), values.marks_of(table)
+    marks = {key: i for i, key in enumerate(keys) if key in (*values.MISSING, *_SHEET_ERRORS)}
+    words = _MAY_BE_CLASSES * (math.inf in map(_as_number, classes)) + ("-",) * ("+" in classes)
+    for key, index in marks.items():
+        row = int((codes == index).argmax())
+        if named is None and key in (*words, *_SHEET_ERRORS):
+            others = [texts[other] for other in marks.values() if other != index]
+            cause = (
+                f"may be a class or no label: add --missing {shlex.join([texts[index], *others])} "
+                f"if it is no label, or --missing {shlex.join(others or [''])} if it is a class"
+            )
+            raise table.fault(row, at, cause)
+        if named and all(named) and key in classes:
+            cause = "is taken for a class: add it to --missing if it is no label, or else add ''"
+            table.warn(row, at, cause)
 
 
 def _as_number(key: str) -> float:

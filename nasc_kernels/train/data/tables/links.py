@@ -12,7 +12,13 @@ import numpy as np
 
 from nasc_kernels.train.data.tables.sources import Row, Source
 from nasc_kernels.train.data.tables.table import Table, full_rows, loosely
-from nasc_kernels.train.data.tables.values import meaning, meanings, read_numbers, stray_fault
+from nasc_kernels.train.data.tables.values import (
+    keys_of,
+    meaning,
+    meanings,
+    read_numbers,
+    stray_fault,
+)
 from nasc_kernels.train.errors import InputError
 
 UNKNOWN_LINKS = ("stop", "drop", "add")
@@ -66,9 +72,9 @@ class Ids:
         """Each row's node, or -1. With `adds`, a new id becomes a node with empty cells."""
         texts, codes, new = links.columns[at].texts(), links.columns[at].codes, list[str]()
         found = np.fromiter(map(self._exact.get, texts, repeat(-1)), np.int32, len(texts))
-        if (unknown := [index for index in np.flatnonzero(found < 0) if texts[index]]) != []:
-            keys, size = meanings(links, at), len(self.nodes)
-            for index in unknown:
+        if unknown := np.flatnonzero(found < 0).tolist():
+            keys, size = keys_of(links, at), len(self.nodes)
+            for index in filter(keys.__getitem__, unknown):  # NULL names no node.
                 if adds and keys[index] not in self._meant:
                     self._meant[keys[index]] = size + len(new)
                     new.append(texts[index])
@@ -169,7 +175,7 @@ def read_ends(links: Table, ends: Ends, ids: Ids, unknown: str) -> np.ndarray:
         advice = {
             "stop": "add --unknown-links drop to leave such links out, or --unknown-links add to "
             "make their nodes; or check",
-            "add": "mend it, or give --unknown-links drop; or check",
+            "add": "it means no value, so mend it, or give --unknown-links drop; or check",
             "drop": "no link is left, so check",
         }[unknown]
         cause = f"is not an id in {ids.nodes.path}{others}: {advice} --id, --source and --target"
@@ -206,18 +212,20 @@ def _named_ends(header: Row) -> list[int]:
 
 def _check_first(links: Table, free: list[int], ids: Ids) -> None:
     """Pass over a first column that numbers the links, or ask where it may also hold nodes."""
-    first, _, third = (links.columns[at].texts()[:100] for at in free[:3])
+    first, second, third = (links.columns[at].texts()[:100] for at in free[:3])
     are_ids = [2 * sum(text in ids for text in texts) > len(texts) for texts in (first, third)]
     numbers = [int(text) for text in first if text.isdecimal() and len(text) < 20]
     counts = len(set(links.columns[free[0]].codes[:100].tolist())) == len(numbers) == len(first)
     counts &= min(len(links), 100) == len(numbers) > 2
     counts &= all(after - before == 1 for before, after in pairwise(numbers))
+    is_kind = 5 * len(first) < min(len(second), len(third))  # Such as a month, before two ends.
+    is_kind &= all(text in ids for text in third) and len(first) <= 12
     is_called_id = _bare(links, free[0]) == "id"
     if is_called_id and not are_ids[0]:
         free.append(free.pop(0))
-    elif (is_called_id or counts) and are_ids[1]:
+    elif (is_called_id or counts or is_kind) and are_ids[1]:
         a, b, c = (repr(links.names[at]) for at in free[:3])
         raise InputError(
-            f"{links.place(free[0])} may hold nodes or number the links: "
+            f"{links.place(free[0])} may or may not hold nodes: "
             f"add --source {a} --target {b}, or --source {b} --target {c}"
         )

@@ -117,6 +117,8 @@ class Source:
         try:
             with module.open(self.path, "rt", encoding=encoding, newline="") as file:
                 lines = [file.readline().lstrip("\ufeff"), *islice(file, _TOP_ROWS)]
+                if lines[0].startswith("ï»¿"):  # UTF-8's byte-order mark, in a Western codec.
+                    raise InputError(f"{self.path} is not {encoding} text: try {flag}utf-8")
                 if "\0" in lines[0]:
                     raise InputError(f"{self.path} is not {encoding} text: try {flag}utf-16")
                 form = _format_of(lines, self.dialect.separator, self.before.separator)

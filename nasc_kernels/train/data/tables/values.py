@@ -22,7 +22,8 @@ MISSING = ("n/a", "na", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?"
 
 _NOISE = re.compile(r"\x1b\[[\d;]*m|[\0\u00ad\u200b\u200e\u200f\ufeff]")
 _UNCLEAR = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"  # Its mark may be a decimal one, or group thousands.
-_DECIMAL = re.compile(rf"(?!{_UNCLEAR}$)[+-]?(0|[1-9]\d*)[.,]\d*(e[+-]?\d\d?)?")
+_DECIMAL = re.compile(rf"(?!{_UNCLEAR}$)[+-]?(0|[1-9]\d*)[.,]\d*(e[+-]?\d\d?)?|\+[1-9]\d*")
+_TWO_WAYS, _SPACED = re.compile(_UNCLEAR), re.compile(r"-?[1-9]\d{0,2}([ '’]\d{3})+|[\d.,-]+ %")
 _PLAIN, _CLEAR_POINT = re.compile(r"[\d.eE+\n-]*"), re.compile(rf"^(?!{_UNCLEAR}$).*\.", re.M)
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?")
 _CODES = "usd|eur|gbp|chf|jpy|cny|cad|aud|nzd|sek|nok|dkk|pln|czk|huf|inr|brl|mxn|zar|krw|hkd|sgd"
@@ -37,6 +38,7 @@ _DATE = re.compile(
     r"(\d{1,4}|[a-z]{3,9})(\.? |[-/.])(\d\d?|[a-z]{3,9})(?:(?:[.,]? |[-/.])(\d{1,4}))?"
     r"(?:(?:t|,? )(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([ap]m)? ?(?:z|utc|([+-]\d\d):?(\d\d)?)?)?"
 )
+_COMPACT_DATE = re.compile(r"^((?:19|20)\d\d)(\d\d)(\d\d)(?:\.0)?$")
 _EPOCH = date(1970, 1, 1)
 
 _Reading = tuple[float, float, str]  # The value by each of two ways, or NaN, and its unit.
@@ -59,6 +61,8 @@ class Numbers(NamedTuple):
 def meaning(text: str) -> str:
     """The one spelling of a value: `Yes.` is `yes` and `12.0` is `12`, but `007` is not `7`."""
     text = _folded(text)
+    if _SPACED.fullmatch(text):
+        text = text.translate(_SPACING)
     if _DECIMAL.fullmatch(text):
         text = f"{Decimal(text.replace(',', '.')):f}"
         return text.rstrip("0").removesuffix(".") if "." in text else text
@@ -66,8 +70,12 @@ def meaning(text: str) -> str:
 
 
 def meanings(table: Table, at: int, texts: Sequence[str] | None = None) -> list[str]:
-    """The `meaning` of each of a column's texts, or of others for it, with dates in one order."""
+    """The `meaning` of each of a column's texts, or of others for it, as the column is written."""
     found = list(map(meaning, table.columns[at].texts() if texts is None else texts))
+    if unclear := [index for index, text in enumerate(found) if _TWO_WAYS.fullmatch(text)]:
+        way = table.ways.get(table.names[at]) or _told(table, at, "decimal")
+        for index in unclear if way in WAYS["decimal"] else ():
+            found[index] = f"{_number(found[index])[way == 'comma']:g}"
     if dated := [index for index, text in enumerate(found) if _DATE.fullmatch(text)]:
         first, second, _ = _readings([found[index] for index in dated], _date)
         if (way := _shown("dates", first, second) or _told(table, at, "dates")) is not None:
@@ -91,16 +99,23 @@ def missing_numbers(table: Table) -> Sequence[float]:
     return [value for value, _, _ in map(_number, given) if not math.isnan(value)]
 
 
-def are_missing(table: Table, texts: list[str], always: Sequence[str] = ()) -> np.ndarray:
-    named = marks_of(table)
-    marks = {"", *always, *(MISSING if named is None else (m.strip().lower() for m in named))}
+def keys_of(table: Table, at: int, keys: list[str] | None = None) -> list[str]:
+    """A column's `meanings`, or other `keys` for its texts, with "" for those of no value."""
+    keys = meanings(table, at) if keys is None else keys
+    is_missing = _are_missing(table, table.columns[at].texts()) | _are_missing(table, keys)
+    return ["" if lacks else key for key, lacks in zip(keys, is_missing.tolist(), strict=True)]
+
+
+def _are_missing(table: Table, texts: list[str], always: Sequence[str] = ()) -> np.ndarray:
+    named = MISSING if (given := marks_of(table)) is None else given
+    marks = {"", *always, *(mark.strip().lower() for mark in named), *map(meaning, named)}
     return np.fromiter(map(marks.__contains__, map(str.lower, texts)), bool, len(texts))
 
 
 def read_numbers(table: Table, at: int, kind: str = "decimal") -> Numbers:
     """A column as numbers or, with `kind` "dates", as days since 1970."""
     texts, codes = table.columns[at].texts(), table.columns[at].codes
-    is_missing = are_missing(table, texts, MISSING)  # Among numbers these can mean nothing else.
+    is_missing = _are_missing(table, texts, MISSING)  # Among numbers these can mean nothing else.
     for index in np.flatnonzero(is_missing):
         texts[index] = ""
     first, second, units = _numbers(texts, at in table.source.typed, kind)
@@ -192,7 +207,7 @@ def _by_point(digits: str) -> float:
 
 def _date(text: str) -> _Reading:
     """By the day first, and by the month first. A time without a zone is taken as UTC."""
-    if not (parts := _DATE.fullmatch(_folded(text))):
+    if not (parts := _DATE.fullmatch(_COMPACT_DATE.sub(r"\1-\2-\3", _folded(text)))):
         return _NEITHER
     a, mark, b, c, hour, minute, seconds, half, zone, zone_minutes = parts.groups("")
     hours = int(hour or 0) % 12 + 12 * (half == "pm") if half else int(hour or 0)
