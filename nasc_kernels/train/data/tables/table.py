@@ -9,8 +9,8 @@ import unicodedata
 import warnings
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
 from itertools import chain, count, islice
+from operator import itemgetter
 
 import numpy as np
 
@@ -30,8 +30,10 @@ class Cells:
         self._codes, self._packed, self._most = array("i"), list[bytes](), most
         self._seen: dict[str, int] = defaultdict(count().__next__)
 
-    def add(self, cells: Iterable[str]) -> None:
-        self._codes.fromlist(list(map(self._seen.__getitem__, cells)))
+    def add(self, cells: tuple[str, ...]) -> None:
+        hash(cells)  # Look-ups wait for memory, and overlap better once the texts are hashed.
+        codes = itemgetter(*cells)(self._seen)
+        self._codes.fromlist(list(codes) if len(cells) > 1 else [codes])
         if len(self._seen) > self._most:
             self._packed.append(marshal.dumps(list(self._seen)))
             self._seen.clear()
@@ -107,7 +109,7 @@ class Table:
     def extend(self, at: int, texts: list[str]) -> None:
         """Add rows that are empty but for one column."""
         for position, column in enumerate(self.columns):
-            column.add(texts if position == at else [""] * len(texts))
+            column.add(tuple(texts) if position == at else ("",) * len(texts))
         self.rows = np.append(self.rows, np.zeros(len(texts), self.rows.dtype))
 
     def keep(self, is_kept: np.ndarray) -> None:
