@@ -93,7 +93,8 @@ def load_for_training(tables: Tables, roles: Roles, settings: DataSettings) -> D
     sizes = len(links), len(nodes)
     data, mean_weight = _edges(read, ends, unknown, None)
     dropped, added = sizes[0] - len(links), len(nodes) - sizes[1]
-    note = f"; {dropped:,} dropped" * (dropped > 0) + f"; {added:,} nodes added" * (added > 0)
+    note = f"; {dropped:,} dropped" * (dropped > 0)
+    note += f"; {added:,} node{'s' * (added > 1)} added" * (added > 0)
 
     y, classes = labels.read_labels(nodes, label, settings.metric)
     if split is None:
