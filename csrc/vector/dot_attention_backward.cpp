@@ -7,6 +7,8 @@
 //
 // A row's ds add up to zero, and an offset in the keys multiplies whatever rounding leaves of that
 // sum. So D is taken out in two steps: an estimate, and the mean of what that has left.
+// Duplicate edges of which dropout keeps one have opposite ds. A fused multiply-add would leave the
+// rounding of one product where PyG has 0, so the sums over ds use none.
 #include "dot_attention_tiles.h"
 
 namespace nasc::NASC_ISA {
@@ -276,7 +278,7 @@ class ByTarget : public Weights<T> {
       for (Index c = 0; c < span; c += W) store(ds + c, load(ds + c) * scale_);
       if (this->keep_) this->apply_keep(tile, p);
       factors_.template write<true>(tile, ds);
-      if (grad_query_) keys_.add(tile, ds, state);
+      if (grad_query_) keys_.template add<true>(tile, ds, state);
       if (grad_key_edge_) {
         grad_key_edge_.add(tile, ds, query, edge_query);
         if (is_shared_) grad_key_edge_.add(tile, p, this->grad_, this->narrow_grad_);
@@ -332,7 +334,7 @@ class BySource {
     tiles_.for_each(begin, end, [&](const auto& tile, Index) NASC_LAMBDA {
       factors_.template read<true>(tile, lanes_.get());
       factors_.request(tile);
-      if (grad_key_) queries_.add(tile, lanes_.get(), state);
+      if (grad_key_) queries_.template add<true>(tile, lanes_.get(), state);
       if (grad_value_) grads_.add(tile, lanes_.get() + span_, state + queries_.size());
     });
   }

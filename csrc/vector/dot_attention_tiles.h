@@ -191,12 +191,13 @@ class Side : public Shape<T> {
     if (narrow.size) add_narrow_dots<N>(own_narrow, lanes);
   }
 
-  // Adds the neighbours, weighted by head, to the `size()` numbers of `sums`.
-  template <int N>
+  // Adds the neighbours, weighted by head, to the `size()` numbers of `sums`. With `kCancels` each
+  // product is rounded, so that opposite factors of one row leave exactly nothing.
+  template <bool kCancels = false, int N>
   NASC_INLINE void add(const Entries<N>& tile, const T* lanes, T* sums) {
     fetch(tile);
-    by_head_size([&](auto size) { add_wide<N, decltype(size)::value>(lanes, sums); });
-    if (narrow.size) add_narrow<N>(lanes, sums + wide.size);
+    by_head_size([&](auto size) { add_wide<kCancels, N, decltype(size)::value>(lanes, sums); });
+    if (narrow.size) add_narrow<kCancels, N>(lanes, sums + wide.size);
   }
 
   // The factor of edge i for the vectors of (paired) head h.
@@ -271,7 +272,12 @@ class Side : public Shape<T> {
     if (size & W) request<N>(nodes_, size);
   }
 
-  template <int N, int kSize>
+  template <bool kCancels>
+  static NASC_INLINE Vec<T> add_product(Vec<T> factor, Vec<T> row, Vec<T> sum) {
+    return kCancels ? factor * row + sum : fma(factor, row, sum);
+  }
+
+  template <bool kCancels, int N, int kSize>
   NASC_RARE void add_wide(const T* lanes, T* sums) const {
     const Index size = wide.size, head = kSize == kMore ? wide.head : W;
     const auto& at = nodes_.at;
@@ -289,7 +295,7 @@ class Side : public Shape<T> {
         NASC_UNROLL
         for (int i = 0; i < N; ++i) {
           const Vec<T> row = load(at[i] + c);
-          sum[i % 2] = i < 2 ? factor[i] * row : fma(factor[i], row, sum[i % 2]);
+          sum[i % 2] = i < 2 ? factor[i] * row : add_product<kCancels>(factor[i], row, sum[i % 2]);
         }
         store(sums + c, load(sums + c) + (sum[0] + sum[1]));
       } while ((c += W) < end);
@@ -316,14 +322,15 @@ class Side : public Shape<T> {
     if (head & W) request<N>(features_, head);
   }
 
-  template <int N>
+  template <bool kCancels, int N>
   NASC_RARE void add_narrow(const T* lanes, T* sums) const {
     const Index heads = narrow.heads, head = narrow.head;
     const auto add_heads = [&](auto count, Index h) NASC_LAMBDA {
       constexpr int kHeads = decltype(count)::value;
       Index c = 0;
-      for (; c + W < head; c += 2 * W) add_block<N, kHeads, 2>(c, lanes + h * W, sums + h * head);
-      if (c < head) add_block<N, kHeads, 1>(c, lanes + h * W, sums + h * head);
+      for (; c + W < head; c += 2 * W)
+        add_block<kCancels, N, kHeads, 2>(c, lanes + h * W, sums + h * head);
+      if (c < head) add_block<kCancels, N, kHeads, 1>(c, lanes + h * W, sums + h * head);
     };
     Index h = 0;
     for (; h + 4 <= heads; h += 4) add_heads(Count<4>{}, h);
@@ -331,7 +338,7 @@ class Side : public Shape<T> {
   }
 
   // The sums of a few heads and vectors stay in registers, so that each load serves several.
-  template <int N, int kHeads, int kVectors>
+  template <bool kCancels, int N, int kHeads, int kVectors>
   NASC_INLINE void add_block(Index c, const T* lanes, T* sums) const {
     const Index head = narrow.head;
     Vec<T> sum[kHeads * kVectors] = {};
@@ -341,7 +348,7 @@ class Side : public Shape<T> {
       NASC_UNROLL
       for (int k = 0; k < kHeads * kVectors; ++k) {
         const Vec<T> row = load(features_.at[i] + c + k % kVectors * W);
-        sum[k] = fma(splat(lanes[k / kVectors * W + i]), row, sum[k]);
+        sum[k] = add_product<kCancels>(splat(lanes[k / kVectors * W + i]), row, sum[k]);
         pin(sum[k]);
       }
     }

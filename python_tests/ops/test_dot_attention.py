@@ -17,7 +17,6 @@ from python_tests.support import (
     device_of,
     explore,
     graphs,
-    largest,
     on_backends,
     on_kernels,
     results,
@@ -90,14 +89,53 @@ class Attend(torch.nn.Module):
         return scatter(p[:, :, None] * plus(v[j], terms[1]), i, 0, len(q))
 
 
+class Exact(Attend):
+    """In fp64 it takes each key, bias and message relative to that of the edge with the top score.
+
+    PyG's gradient of that score is `dp - Σ p dp`, which even fp64 rounds away once the other edges
+    weigh less than 1e-16. Here its `dp` is 0, and offsets cancel before they are multiplied.
+    """
+
+    def forward(self, *tensors):
+        if tensors[0].dtype != torch.float64:
+            return super().forward(*tensors)
+        given, (q, k, v), (j, i) = (
+            dict(zip(self.shapes, tensors, strict=True)),
+            tensors[:3],
+            self.index,
+        )
+        keys, values = (
+            [rows, plus(torch.zeros_like(rows), term and [*map(given.get, term)])]
+            for rows, term in zip((k[j], v[j]), self.terms, strict=True)
+        )
+        values = values if self.keep is None else [t * self.keep[:, :, None] for t in values]
+        bias, heads = given.get("bias", q.new_zeros(len(i), q.size(1))), torch.arange(q.size(1))
+
+        def last(chosen):
+            return scatter(chosen * torch.arange(len(i))[:, None], i, 0, len(q), "max")[i]
+
+        def relative(*parts):
+            return sum(t - t.detach()[top, heads] for t in parts)
+
+        top = last(torch.ones_like(bias, dtype=torch.bool))
+        for _ in range(
+            4
+        ):  # Each round tells apart the scores that the one before rounded to a tie.
+            scores = (q[i] * relative(*keys)).sum(2) * self.scale + relative(bias)
+            top = last(scores == scatter(scores, i, 0, len(q), "max")[i])
+        p = softmax(scores, i, num_nodes=len(q))[:, :, None]
+        messages = p * relative(*values) + (p * sum(values)[top, heads]).detach()
+        return scatter(messages, i, 0, len(q))
+
+
 def plus(rows, term):
     if term is None:
         return rows
     return rows + (term[0] if term[1] is None else functional.linear(*term).view(rows.shape))
 
 
-def drawn(draw, backend):
-    return Attend(
+def drawn(draw, backend, kind=Attend):
+    return kind(
         draw(graphs(backend)),
         *draw(st.sampled_from(HEADS)),
         draw(st.sampled_from(list(TERMS))),
@@ -127,30 +165,75 @@ def test_each_kind_of_term(backend, terms):
     assert_parity(backend, stock.fused(), stock, stock.random())
 
 
+@pytest.mark.parametrize("terms", TERMS)
+def test_the_exact_formula_is_that_of_pyg(terms):
+    exact = Exact((small_graph(), 12, 12), 2, 4, terms, extras=["bias", "keep"])
+    tensors = exact.random()
+    expected = results(lambda *t: Attend.forward(exact, *t), tensors, torch.float64)
+    assert_accurate(results(exact, tensors, torch.float64), expected, bound=1e-12)
+
+
 @on_kernels
 def test_precision_under_offsets_and_scales(backend):
-    """Scores may be of any size, but stay near each other. The next test has those that do not."""
-
     def check(draw):
-        stock, autocast = drawn(draw, backend), draw(AUTOCASTS)
+        stock, autocast = drawn(draw, backend, Exact), draw(AUTOCASTS)
         narrow = autocast or draw(st.sampled_from([torch.float32, torch.float32, *HALVES]))
         given = {}
         for name, shape in stock.shapes.items():
             dtype = torch.float32 if autocast and name.endswith(("e", "w")) else narrow
             if name.endswith("w"):
                 given[name] = (torch.randn(shape) / shape[1] ** 0.5).to(dtype)
-            elif name == "bias":
-                given[name] = (torch.randn(shape) + draw(st.sampled_from([0, 100]))).to(dtype)
             else:
                 given[name] = operand(draw, *shape, dtypes=[dtype])
-        if "e" in given and largest(given["e"]) > 1e15:  # PyG's own gradient of q would overflow.
-            given["e"] /= 1e10
-        keys = [given[name].double() for name in ("k", "e", "term") if name in given]
-        spread = sum(largest(t - t[:1]) for t in keys) * largest(given["q"])
-        given["q"] = (given["q"].double() / max(spread / 10, 1)).to(narrow)
         assert_as_precise(backend, stock.fused(), stock, *given.values(), autocast=autocast)
 
-    explore(backend, check, 30 if backend == "cpu" else 12)
+    explore(backend, check, 60 if backend == "cpu" else 12)
+
+
+@on_kernels
+def test_precision_of_a_nearly_saturated_softmax(backend):
+    stock = Exact((torch.tensor([[0, 1, 2], [0, 0, 0]]), 3, 1), 2, 8, "projected", extras=["bias"])
+    *tensors, bias = stock.random()
+    bias[1] += 50
+    assert_as_precise(backend, stock.fused(), stock, *tensors, bias)
+
+
+@on_backends
+@pytest.mark.parametrize("heads, channels", [(2, 4), (1, 8), (5, 19)])
+def test_duplicates_of_which_dropout_keeps_one_pass_no_gradient_to_query_or_key(
+    backend, heads, channels
+):
+    """Their scores' gradients are opposite, and PyG's sums of them are exactly 0."""
+    index = torch.stack([torch.arange(6) % 2, torch.arange(6)]).repeat_interleave(2, dim=1)
+    stock = Attend((index, 2, 6), heads, channels, "key alone", 3)
+    stock.keep = torch.tensor([[2.0], [0.0]]).repeat(6, heads)
+    q, k, v, e, w = stock.random()
+    tensors = [q, k + 1e4, v, e[::2].repeat_interleave(2, dim=0), w]
+    with running(backend):
+        _, grad_q, grad_k, grad_v, _, grad_w = results(
+            stock.fused(), tensors, device=device_of(backend)
+        )
+    assert grad_v.any() and not grad_q.any() and not grad_k.any() and not grad_w.any()
+
+
+@pytest.mark.xfail(
+    raises=AssertionError, strict=True, reason="Σ ds e leaves fp32's range before q scales it"
+)
+@pytest.mark.parametrize("size", [1e20, 1e-21])
+def test_precision_of_the_key_weight_with_extreme_features_and_values(size):
+    stock = Exact((small_graph(), 12, 12), 2, 8, "key alone")
+    q, k, v, e, w = stock.random()
+    assert_as_precise("cpu", stock.fused(), stock, q / size, k * size, v * size, e * size, w)
+
+
+@pytest.mark.xfail(
+    raises=AssertionError, strict=True, reason="fp32 rounds scores to a tie that is none"
+)
+def test_precision_of_scores_that_differ_by_less_than_their_rounding():
+    stock = Exact((torch.zeros(2, 2, dtype=torch.long), 1, 1), 1, 8, "key alone")
+    stock.keep = torch.tensor([[2.0], [0.0]])
+    q, k, v, e, w = stock.random()
+    assert_as_precise("cpu", stock.fused(), stock, q, k * 1e20, v, e * 1e6, w)
 
 
 @on_kernels

@@ -31,6 +31,7 @@ from nasc_kernels.backends.triton.blocks import (
 )
 from nasc_kernels.backends.triton.dot_attention import new_empty
 from nasc_kernels.backends.triton.dot_attention_blocks import (
+    add_rounded_side,
     add_side,
     dot_tile,
     gather_operand,
@@ -184,7 +185,8 @@ def _dot_factors_kernel(
                     ds *= scale
                     tl.store(of_key_ptr + at, ds, live[e])
                     tl.store(of_value_ptr + at, p, live[e])
-                    sums = add_side(sums, ds, joined(keys[e], edges[e], key_edge_ptr, KEY))
+                    key = joined(keys[e], edges[e], key_edge_ptr, KEY)
+                    sums = add_rounded_side(sums, ds, key)
         done += TILE.edges
     if grad_query_ptr is not None:  # Else the keys' loads are dead code.
         if not MERGE and has_pieces(table_ptr, tl.program_id(0), TILE):

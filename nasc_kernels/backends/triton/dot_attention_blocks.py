@@ -160,6 +160,15 @@ def add_side(sums: tl.tuple, factor: tl.tensor, side: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def add_rounded_side(sums: tl.tuple, factor: tl.tensor, side: tl.tuple) -> tl.tuple:
+    """`add_side` with each product rounded, so that opposite factors of one row leave nothing."""
+    blocks: tl.tuple = ()
+    for k in tl.static_range(len(sums)):
+        blocks += (sums[k] + factor * side[k],)
+    return blocks
+
+
+@triton.jit
 def scale_side(side: tl.tuple, factor: tl.tensor) -> tl.tuple:
     blocks: tl.tuple = ()
     for k in tl.static_range(len(side)):
