@@ -87,7 +87,7 @@ def sides_of(expr: Expr, seen: Seen) -> tuple[Expr, Expr, bool] | None:
         if type(dim) is int and both.name == "mul" and len(both.operands) == 2 and not both.kwargs:
             for vector, matrices in (both.args, both.args[::-1]):
                 is_fit = matrices.shape == both.shape and len(vector.shape) == len(both.shape) == 3
-                if is_fit and vector.shape[3 - dim % 3] == 1:
+                if is_fit and not both.axis and vector.shape[3 - dim % 3] == 1:
                     found.append((vector, matrices, dim % 3 == 2))
     for vector, matrices, is_transposed in found:
         is_fit = len(matrices.shape) == 3 and not (matrices.axis or vector.axis)

@@ -113,13 +113,11 @@ class Filters:
         if in_capture(like.tensor) or takes_registered_op(like.tensor):
             return False
         if site.recompute:
-            return all(
-                x.name == "linear" and self._keeps_little(x, channels, site) for x in filters
-            )
+            return all(_is_map(x) and self._keeps_little(x, channels, site) for x in filters)
         is_one_row = len(terms) == len(terms[0].gathers) == 1 and root.width == channels
         if is_one_row and filters[0].name in ACTIVATIONS:
             return False  # The messages' kernel makes it in passing.
-        return all(x.name == "linear" or not _has_gathers(x) for x in filters)
+        return all(_is_map(x) or not _has_gathers(x) for x in filters)
 
     def _keeps_little(self, linear: Expr, channels: int, site: Site) -> bool:
         if (layers := _layers_of(linear, site.seen)) is None:
@@ -131,7 +129,7 @@ class Filters:
         rows = [cast(_by_head(factor, channel), wide) for factor in term.gathers]
         weights = [cast(_matrix_of(factor.expr, False, site), wide) for factor in term.weights]
         operands, (x, _, is_saved) = partial(_Operands, rows, weights, term.scale), term.filters[0]
-        if x.name == "linear":
+        if _is_map(x):
             hidden, weight, bias = x.args
             is_again = (hidden := site.seen(hidden)) in self._made
             self._made.add(hidden)
@@ -162,6 +160,11 @@ def _is_bare(terms: list[Term]) -> bool:
     """Whether the messages are a row times a filter, which no order of factors can change."""
     (gathers, _, weights, scale), *others = terms
     return len(gathers) == 1 and scale == 1 and not (weights or others)
+
+
+def _is_map(x: Expr) -> bool:
+    """Whether it is a linear map of each edge's whole row, and not of each piece of that."""
+    return x.name == "linear" and x.width == x.shape[-1]
 
 
 def _has_gathers(x: Expr) -> bool:

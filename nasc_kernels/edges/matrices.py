@@ -43,7 +43,7 @@ def summed_first(root: Expr, index: Index, how: Reduce, site: Site) -> Tensor | 
     if (pattern := _pattern(site, vector.end if of_sources else None, index)) is None:
         return None
     x = (vector.args[0] if of_sources else site.held(vector)).private()
-    x = _scaled(cast(x.flatten(1), wide), factors, site)
+    x = _scaled(cast(x.reshape(len(x), -1), wide), factors, site)
     weight, bias = found.parameters()
     weight = cast(weight, wide).flatten(0, 1)
     out = mapped_outer_sum(_hidden(found, wide, site), x, weight, pattern, of_sources)
@@ -63,7 +63,8 @@ def by_edge(root: Expr, site: Site) -> Tensor | None:
     end, wide = found.vector.args[1], wide_dtype(root.dtype)
     if (pattern := _pattern(site, None, end)) is None:
         return None
-    x, (weight, bias) = cast(clean_source(found.vector).flatten(1), wide), found.parameters()
+    x = cast(clean_source(found.vector).reshape(end.count, -1), wide)
+    weight, bias = found.parameters()
     matrices = wide_product(x, weight.mT.flatten(0, 1)).unflatten(1, (len(weight), -1))
     out = times_matrix(_hidden(found, wide, site), matrices, pattern)
     if bias is not None:

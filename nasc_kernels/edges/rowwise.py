@@ -93,6 +93,8 @@ def _aligned(call: Call, lift: Lift, skipped: int = 0) -> Call | None:
 
 
 def _elementwise(call: Call, lift: Lift) -> Expr | None:
+    if call.name in ("add", "sub") and len(call.args) > 2:  # Torch's old `add(a, alpha, b)`.
+        return None
     lifted = _aligned(call, lift)
     return None if lifted is None else lifted.recorded()
 
