@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from nasc_kernels.ops.aggregate import reduce_rows
 from nasc_kernels.ops.attention import attend
 from nasc_kernels.ops.dot_attention import EdgeTerm, dot_attention
 from nasc_kernels.ops.messages import Reduce
+from nasc_kernels.runtime.nested import mapped, tensors_in
 
 
 def attention_sum(root: Expr, index: Index, how: Reduce, site: Site) -> Tensor | None:
@@ -96,7 +98,9 @@ def _by_dot(found: Attended, pattern: Pattern, site: Site) -> Tensor:
             bias, factor = _by_head(score.bias[0], heads, site), score.bias[1]
             bias = bias if factor == 1 else cast(bias, wide_dtype(bias.dtype)) * factor
     keep = None if found.keep is None else _by_head(found.keep, heads, site)
-    query, key, value = _alike(query, key, value)
+    query, key, value, key_term, value_term, bias, keep = _doubled(
+        *_alike(query, key, value), key_term, value_term, bias, keep
+    )
     return dot_attention(
         query, key, value, pattern, scale,
         key_term=key_term, value_term=value_term, bias=bias, keep=keep,
@@ -112,7 +116,8 @@ def _by_gatv2(found: Attended, score: Score, pattern: Pattern, site: Site) -> Te
         return out
     if found.keep is not None:
         weights = weights * _by_head(found.keep, score.heads, site)
-    return reduce_rows(_nodes(value, score.heads).flatten(1), weights, pattern, "sum")
+    rows, weights = _doubled(_nodes(value, score.heads).flatten(1), weights)
+    return reduce_rows(rows, weights, pattern, "sum")
 
 
 def _gatv2(
@@ -131,6 +136,7 @@ def _gatv2(
     elif term is not None:
         edge = _saved(site.held(term)).flatten(1)
     att = score.att if score.scale == 1 else score.att * score.scale
+    source, target, att, edge, projection = _doubled(source, target, att, edge, projection)
     return attend(
         source, None, target, att, pattern, score.slope, 0.0,
         edge_attr=edge, edge_proj=projection, with_weights=with_weights,
@@ -188,6 +194,15 @@ def _nodes(gather: Expr, heads: int) -> Tensor:
 def _by_head(x: Expr, heads: int, site: Site) -> Tensor:
     values = _saved(site.held(x)).reshape(x.edges, -1).expand(-1, heads)
     return values if values.is_floating_point() else values.float()
+
+
+def _doubled(*operands: Any) -> tuple[Any, ...]:
+    """The kernels take fp64 only beside fp64. A tensor that is given twice stays one."""
+    tensors = {id(tensor): tensor for tensor in tensors_in(operands)}
+    if len({tensor.dtype == torch.float64 for tensor in tensors.values()}) == 1:
+        return operands
+    doubles = {key: tensor.double() for key, tensor in tensors.items()}
+    return tuple(mapped(operands, Tensor, lambda tensor: doubles[id(tensor)]))
 
 
 def _alike(*tensors: Tensor) -> list[Tensor]:
