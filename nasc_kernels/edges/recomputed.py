@@ -22,7 +22,7 @@ from nasc_kernels.edges.expression import (
     gather,
     ordered,
 )
-from nasc_kernels.edges.schedule import Schedule, scheduled
+from nasc_kernels.edges.schedule import Schedule, inputs_of, scheduled
 from nasc_kernels.routing.costs import edges_in_a_block
 from nasc_kernels.runtime.compat import version_of
 
@@ -94,6 +94,8 @@ class Recomputed:
                 guards.append(loan.guard)
             else:
                 inputs.append(held.private())
+        if is_saved and (cut := self._cut_off(roots, order)):
+            inputs = [t.detach() if at in cut else t for at, t in enumerate(inputs)]
         outputs = [Output(place(where, x.axis), _shape(x, where), x.dtype) for x, where in sinks]
         totals = [x.axis if where == "whole" else None for x, where in sinks]
         kind = first.device.type
@@ -101,6 +103,15 @@ class Recomputed:
         step = partial(_step, schedule, totals)
         plan = Plan(step, reads, outputs, first.edges, self._size, autocast, guards)
         return plan, [index.tensor for index in indices], inputs
+
+    def _cut_off(self, roots: list[Expr], order: list[Expr]) -> set[int]:
+        """The inputs that no gradient reaches. An optimizer treats zeros otherwise than None."""
+        stops = {x for x in order if x.name == "detach" or not x.dtype.is_floating_point}
+        if not stops:
+            return set()
+        reached = [x for x in ordered(roots, {*stops, *self._known}) if x not in stops]
+        live = set(map(id, inputs_of(reached, self._known)))
+        return {at for at, x in enumerate(inputs_of(order, self._known)) if id(x) not in live}
 
     def _torch_saves(self, leaf: Expr, order: list[Expr]) -> bool:
         """Whether a product as it was written keeps this very tensor for its other factor."""
