@@ -15,7 +15,7 @@ from nasc_kernels import backends
 from nasc_kernels.capture.deferral import Deferral
 from nasc_kernels.capture.scope import Scope
 from nasc_kernels.capture.stand_in import StandIn, realised
-from nasc_kernels.edges.program import Account
+from nasc_kernels.edges.account import Account
 from nasc_kernels.graph.lending import is_lent
 from nasc_kernels.routing.reasons import Why, record
 from nasc_kernels.runtime import compat

@@ -23,11 +23,12 @@ from nasc_kernels.graph.pattern import Pattern, count_edges
 from nasc_kernels.graph.prepare import looked_up, prepare_pattern
 from nasc_kernels.ops.messages import check_plain_pattern
 from nasc_kernels.runtime import checks
-from nasc_kernels.runtime.compat import in_autocast
+from nasc_kernels.runtime.compat import in_autocast, in_capture, in_transform
 from nasc_kernels.runtime.op import Grads, Op, Output, Tensors
 from nasc_kernels.runtime.registration import register
 
 _AXES = ("nodes", "heads", "channels")
+_MODERATE = 2.0**24
 _COST_OF_A_FLOAT = 24  # Of writing one to memory and reading it back, in multiply-adds.
 
 
@@ -129,11 +130,26 @@ def _placed(
     if term is None or term.weight is None:
         return term or (None, None)
     features, weight = term.features, term.weight
-    if pays_on_nodes(pattern.num_targets, features.size(0), nodes.size(2), features.size(1)):
+    sizes = pattern.num_targets, features.size(0), nodes.size(2), features.size(1)
+    if pays_on_nodes(*sizes) and _is_moderate(features, weight):
         return term
     dtype = _dtype_of(term)
     made = functional.linear(cast(features, dtype), cast(weight, dtype))
     return made.unflatten(1, nodes.shape[1:]), None
+
+
+def _is_moderate(features: Tensor, weight: Tensor) -> bool:
+    """Whether the products keep to fp32's range in either order. On a GPU this waits."""
+    if (
+        torch.compiler.is_compiling()
+        or in_transform()
+        or in_capture(weight)
+        or not features.numel()
+    ):
+        return True
+    ends = torch.stack([*features.detach().aminmax(), *weight.detach().aminmax()]).tolist()
+    largest = [max(-least, most) for least, most in (ends[:2], ends[2:])]
+    return all(size == 0 or 1 / _MODERATE <= size <= _MODERATE for size in largest)
 
 
 def _in_whole_vectors(

@@ -216,14 +216,17 @@ def test_duplicates_of_which_dropout_keeps_one_pass_no_gradient_to_query_or_key(
     assert grad_v.any() and not grad_q.any() and not grad_k.any() and not grad_w.any()
 
 
-@pytest.mark.xfail(
-    raises=AssertionError, strict=True, reason="Σ ds e leaves fp32's range before q scales it"
-)
 @pytest.mark.parametrize("size", [1e20, 1e-21])
 def test_precision_of_the_key_weight_with_extreme_features_and_values(size):
     stock = Exact((small_graph(), 12, 12), 2, 8, "key alone")
     q, k, v, e, w = stock.random()
     assert_as_precise("cpu", stock.fused(), stock, q / size, k * size, v * size, e * size, w)
+
+
+def test_precision_with_tiny_features_and_a_huge_weight_and_query():
+    stock = Exact((small_graph(), 12, 12), 2, 8, "key alone")
+    q, k, v, e, w = stock.random()
+    assert_as_precise("cpu", stock.fused(), stock, q * 1e20, k, v, e * 1e-20, w * 1e20)
 
 
 @pytest.mark.xfail(

@@ -36,8 +36,9 @@ def test_parity_and_same_bits_with_the_shipped_tiles(heads, channels, edge):
 
 @pytest.mark.skipif(not INTERPRETED, reason="the counts are the same on every device")
 @pytest.mark.usefixtures("few_programs")
-@pytest.mark.parametrize("has_term, budget", [(False, 5), (True, 13)])
+@pytest.mark.parametrize("has_term, budget", [(False, 5), (True, 16)])
 def test_device_operations_on_a_seen_graph(has_term, budget):
+    """Three of a term's operations, and the wait, check its range."""
     q, k, v, grad = (torch.randn(6, 2, 8, requires_grad=True) for _ in range(4))
     weight, index = torch.randn(16, 8, requires_grad=True), torch.arange(48).view(2, 24) % 6
     term = op.EdgeTerm(torch.randn(24, 8), weight) if has_term else None
@@ -47,4 +48,4 @@ def test_device_operations_on_a_seen_graph(has_term, budget):
         with counting() as work:
             out = op.dot_attention(q, k, v, pattern, key_term=term, value_term=term)
             torch.autograd.grad(out, [q, k, v, weight][: 3 + has_term], grad)
-    assert 0 < work.operations.total() <= budget and work.waits == 0, work.operations
+    assert 0 < work.operations.total() <= budget and work.waits == has_term, work.operations
