@@ -27,7 +27,7 @@ def softmax_reduced(
     if match is None or (by_channel := _by_channel(temperature, messages)) is None:
         return None
     wide = match.wide_term
-    if site.recompute and wide is not None and wide.name != "rows":
+    if site.recompute and wide is not None:  # The kernel would keep it, or a copy.
         return None
     if (pattern := site.patterns(match.source, index)) is None:
         return None

@@ -194,10 +194,11 @@ def test_an_override_of_propagate_is_captured_like_any_code():
 def test_compare_goes_layer_by_layer():
     names = {"gin": "GINConv", "gen": "GENConv", "pna": "PNAConv"}
     layers = {key: zoo.make_layer(name, 24) for key, name in names.items()}
+    layers["gen"].aggr_module = pyg.aggr.MultiAggregation(["sum", "softmax"], mode="sum")
     layers["pna"].pre_nns[0].append(torch.nn.Tanh())  # No kernel takes the variance of that.
     model = pyg.Sequential("x, e", {key: (layer, "x, e -> x") for key, layer in layers.items()})
     report = nk.compare(model, torch.randn(12, 24), small_graph())
-    assert report.layers == {"gin": 1, "gen": 1, "pna": 0} and report.gradient_difference < 1e-4
+    assert report.layers == {"gin": 1, "gen": 2, "pna": 0} and report.gradient_difference < 1e-4
     gin, gen, pna, advice = repr(report).splitlines()[-4:]
     assert gin == "fused: gin" and gen.startswith("partly fused: gen")
     assert "GENConv: the aggregation compares messages" in gen

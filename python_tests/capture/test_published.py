@@ -60,7 +60,7 @@ def step(problem, call=None):
 def assert_agree(run, fused, stock, recompute):
     with nk.record_calls() as record:
         found = run(fused)
-    assert has_gained(record) or "GENConv: the aggregation compares" in record.fallbacks[0]
+    assert has_gained(record)
     assert not recompute or any(Way.BLOCKS in each.ways for each in record.programs)
     expected = run(stock)
     noise = 1e-13 * max(map(largest, expected))  # A bias before a batch norm has no other gradient.
