@@ -177,7 +177,7 @@ def _is_worth(
     if is_weighted or edges < costs.MIN_EDGES:
         return False
     own = features.numel() // max(nodes, 1)
-    width = width or max(own, costs.widest_product(module, own))
+    width = width or costs.likely_width(module, own)
     return costs.edge_program_pays(nodes, edges, width, features.is_cuda)
 
 

@@ -123,16 +123,30 @@ def too_small_reason(
     return None if is_large else Why.TOO_SMALL()
 
 
+def likely_width(module: Module, width: int) -> int:
+    """The width of the messages that a layer makes of features of `width`, as its weights suggest.
+
+    A lone map to a few times that width is mostly split, as into query, key and value, or is the
+    inside of a network on the nodes.
+    """
+    *_, second, widest = 0, 0, *sorted(_product_widths(module))
+    is_lone = width >= MIN_WATCHED_WEIGHT and widest <= 4 * width
+    return max(width, second if is_lone else widest_product(module, width))
+
+
 def widest_product(module: Module, width: int) -> int:
     """The most values that one of the module's linear maps gives for a row.
 
     Matrices for features of `width` do not count if an activation follows, as no kernel takes them.
     """
-    rows = (len(p) for p in module.parameters() if not is_lazy(p) and p.dim() == 2)
-    widest = max(rows, default=0)
+    widest = max(_product_widths(module), default=0)
     if width < MIN_PROGRAM_WIDTH or not _are_matrices(widest, width):
         return widest
     return width if any(_activates(each, widest) for each in module.modules()) else widest
+
+
+def _product_widths(module: Module) -> list[int]:
+    return [len(p) for p in module.parameters() if not is_lazy(p) and p.dim() == 2]
 
 
 def _are_matrices(values: int, width: int) -> bool:

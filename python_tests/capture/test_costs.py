@@ -81,6 +81,28 @@ def test_a_new_graph_that_is_small_or_narrow_is_not_prepared(sizes):
     assert not record.fused and found.calls == stocks.calls
 
 
+class Splits(pyg.MessagePassing):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.is_watched = nn.Linear(64, 3 * 64), None
+
+    def forward(self, x, edge_index):
+        self.is_watched = torch.overrides.has_torch_function([x])
+        q, k, v = self.qkv(x).chunk(3, 1)
+        return self.propagate(edge_index, q=q, k=k, v=v)
+
+    def message(self, q_i, k_j, v_j):
+        return (q_i + k_j).sigmoid() * v_j
+
+
+@pytest.mark.parametrize(("edges", "gains"), [(6000, False), (20_000, True)])
+def test_a_map_that_is_split_does_not_pass_for_wide_messages(edges, gains):
+    layer = nk.fuse(Splits())
+    with nk.record_calls() as record:
+        layer(*inputs(300, edges, 64)[:2])
+    assert layer.is_watched == bool(record.fused) == gains
+
+
 def test_edge_conv_with_fewer_edges_than_nodes():
     layer = pyg.EdgeConv(nn.Sequential(nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 64)))
     args = inputs(10_000, 6000, 64)[:2]
