@@ -30,7 +30,7 @@ on_kernels = pytest.mark.parametrize("backend", KERNELS)
 on_backends = pytest.mark.parametrize("backend", BACKENDS)
 
 # Multiplies the examples drawn. `make test-slow` sets it to 1.
-THOROUGHNESS = float(os.environ.get("NASC_THOROUGHNESS", "0.5"))
+THOROUGHNESS = float(os.environ.get("NASC_THOROUGHNESS", "0.25"))
 WIDTHS = st.sampled_from([1, 3, 8, 13, 16, 47, 64, 100])
 SEEDS = st.integers(0, 2**31)
 

@@ -9,7 +9,6 @@ if [ -n "${QUICK:-}" ]; then
   # Checks compile faster as calls. A null pointer crashes anyway, and ASan knows objects' sizes.
   flags+=(-Og --param asan-instrumentation-with-call-threshold=0 -fno-sanitize=null,object-size)
   ASAN_OPTIONS+=:malloc_context_size=0:quarantine_size_mb=32
-  export NASC_THOROUGHNESS=0.25
   repeats="windows_of or bounded_in_bytes or gradgradcheck or by_differences"
   repeats+=" or (thorough and not any_arguments)"
   KERNEL_TESTS+=(-k "$KERNEL_CHOICE and not ($repeats)")

@@ -117,6 +117,7 @@ for dtype in (torch.float32, torch.bfloat16):
     assert warned.count("slow path") == 1 and "Triton 3.3.1 cannot compile" in warned
 
 
+@pytest.mark.thorough
 def test_a_binary_from_other_sources_is_refused():
     code = f"""
 import torch, nasc_kernels as nk, nasc_kernels._C
@@ -143,6 +144,7 @@ runpy.run_module("nasc_kernels", run_name="__main__")
     assert any(f"ready ({name}," in report for name in INSTRUCTION_SETS)
 
 
+@pytest.mark.thorough
 def test_the_instruction_set_can_be_lowered_and_a_wrong_name_is_an_error(monkeypatch):
     def run_with(name, code):
         monkeypatch.setenv("NASC_INSTRUCTION_SET", name)

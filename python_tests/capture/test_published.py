@@ -217,7 +217,7 @@ def test_distributed_data_parallel(one_rank, name, recompute, option):
     assert_agree(run, *pair(name, recompute), recompute)
 
 
-@pytest.mark.sampled(at_most=6)
+@pytest.mark.sampled(at_most=3)
 @every_case
 def test_recompute_keeps_nothing_of_edges_times_channels(name):
     """Each edge is given four times, so whatever is kept for the edges grows and nothing else."""

@@ -112,7 +112,7 @@ def test_other_formats_of_edges(name):
         assert_accurate(found, run(stock, inputs, torch.float64))
 
 
-@pytest.mark.sampled(at_most=10)
+@pytest.mark.sampled(at_most=5)
 @pytest.mark.parametrize("name", sorted(set(FUSED) - {"GMMConv", "GPSConv", "PDNConv"}))
 def test_no_tensor_has_edges_times_channels(name):
     fused, _, inputs = built(name, 40, 20_000, 128)

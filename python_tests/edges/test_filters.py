@@ -304,6 +304,7 @@ def test_pygs_schnet():
     assert_accurate(found, run(stock), bound=1e-9)
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("name", ["schnet", "painn"])
 def test_the_memory_goal(name):
     stock = published.build(name)

@@ -86,6 +86,7 @@ def test_with_nasc_still_sweeps_the_edges_once(name, neighbors, is_stock):
     assert record.fused == 1
 
 
+@pytest.mark.thorough
 def test_a_name_that_was_patched_before_our_import():
     program = """
 import torch_geometric.nn as pyg

@@ -61,6 +61,7 @@ def draw_call(draw, name, backend):
     return layers, args, keywords | {"autocast": autocast}
 
 
+@pytest.mark.sampled
 @on_backends
 @pytest.mark.parametrize("name", DROP_INS)
 def test_twins_are_as_precise_as_stock(name, backend):

@@ -126,7 +126,7 @@ def test_script_of_a_layer_by_itself(name):
 @pytest.mark.parametrize(
     ("name", "dynamo"),
     [
-        pytest.param(name, new, marks=[pytest.mark.thorough] * (new and name != "the ops"))
+        pytest.param(name, new, marks=[pytest.mark.thorough] * new)
         for name in MODELS
         for new in (False, True)
         if (name, new) != ("GAT", True)

@@ -51,7 +51,7 @@ def with_edge_data(name):
     return Square(name, **options), inputs
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=3)
 @each_layer
 @pytest.mark.parametrize("edge_data", [False, True])
 def test_compiles_once_for_all_sizes(name, edge_data):

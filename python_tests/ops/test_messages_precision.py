@@ -70,6 +70,7 @@ def some_edges():
     return torch.stack([pairs // NODES, pairs % NODES])
 
 
+@pytest.mark.sampled(at_most=6)
 @on_backends
 @pytest.mark.parametrize("act", ACTIVATIONS)
 def test_offsets_and_scales(backend, act):

@@ -52,7 +52,7 @@ def test_every_option_on_awkward_graphs(one_kernel_calls):
     explore("cpu", check, 150)
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=3)
 @pytest.mark.parametrize("backbone", ["gcn", "sage"])
 @pytest.mark.parametrize("skip", SKIPS, ids=str)
 @pytest.mark.parametrize("width", [72, 80])

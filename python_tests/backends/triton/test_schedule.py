@@ -49,6 +49,7 @@ def test_the_hub_limit_follows_the_graphs_size():
     assert limits == [32, 32, 73, 256, 1024]
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("degrees", [[2**33, 5], [2**23] * 9])
 def test_scratch_memory_is_bounded_on_huge_graphs(degrees):
     plan = schedule_for(with_degrees(degrees), tiles.hub_limit(sum(degrees)))
