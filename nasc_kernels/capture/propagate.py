@@ -306,7 +306,10 @@ def _is_deferrable(gather: Gather, found: Arguments) -> bool:
 
 
 def plain_reduction(conv: MessagePassing) -> Reduce | None:
-    return next((how for cls, how in _REDUCTIONS if _aggregates_as(conv, cls)), None)
+    for cls, how in _REDUCTIONS:  # Torch 2.7 cannot compile `next` with a default.
+        if _aggregates_as(conv, cls):
+            return how
+    return None
 
 
 def _aggregates_as(conv: MessagePassing, cls: type[aggr.Aggregation]) -> bool:

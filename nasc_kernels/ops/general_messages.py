@@ -57,7 +57,7 @@ class _Args(NamedTuple):
 
 def is_general(inputs: Messages) -> bool:
     has_tensor = inputs.third is not None or inputs.temperature is not None
-    return has_tensor or inputs[_FIRST:] != _DEFAULTS
+    return has_tensor or tuple(inputs)[_FIRST:] != _DEFAULTS
 
 
 def general_messages(inputs: Messages, pattern: Pattern, reduce: Reduce) -> Tensor:

@@ -115,16 +115,17 @@ def reduce_messages(
             because torch's own operations would save it too.
         dtype: What the nodes' rows and a wide `edge` are cast to, which then serves as their copy.
     """
-    src, dst, edge, proj, gate, weight = inputs[:6]
-    inputs, is_own_op = inputs._replace(extreme=EXTREMES[reduce]), is_general(inputs)
+    # Torch 2.7 cannot compile a named tuple's slices, `_make` or `_replace`.
+    src, dst, edge, proj, gate, weight, *_ = inputs
+    is_sum, is_own_op = not EXTREMES[reduce], is_general(inputs)
     heads, width = 2 if inputs.second else 1 if weight is None else weight.size(1), src.size(1)
     of_nodes = dtype or src.dtype
     is_saved = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in inputs.operands()
     )
     needs = ("weight",) if weight is not None and weight.requires_grad else ()
-    with_signs = is_saved and not needs and not is_own_op and _takes_signs(inputs)
-    copies_terms = is_saved and not with_signs and not inputs.unread(needs)
+    with_signs = is_saved and is_sum and not needs and not is_own_op and _takes_signs(inputs)
+    copies_terms = is_saved and not with_signs and not (is_sum and inputs.unread(needs))
 
     def by_head(rows: Tensor, to: torch.dtype, copies: bool) -> Tensor:
         return _operand(rows, to, copies).view(-1, heads, width // heads)
@@ -153,7 +154,8 @@ def reduce_messages(
         if inputs.third is not None:
             inputs = inputs._replace(third=_operand(inputs.third, torch.int32, is_saved))
         return general_messages(inputs, pattern, reduce).flatten(1)
-    args = _Args._make([*operands, pattern, *inputs[6:9], reduce, backends.chosen()])
+    options = inputs.gate_of_source, inputs.act, inputs.slope
+    args = _Args(*operands, pattern, *options, reduce, backends.chosen())
     out = (_signed_op if with_signs else _op)(args)[0]
     assert out is not None
     return out.flatten(1)

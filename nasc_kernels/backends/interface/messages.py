@@ -21,6 +21,8 @@ TARGET, SOURCE, KIND = 0, 1, 2
 
 Empty = Callable[[Sequence[int], Tensor, torch.dtype], Tensor]
 
+_TENSORS = ("src", "dst", "edge", "proj", "gate", "weight")
+
 
 class Activation(NamedTuple):
     name: str = "identity"
@@ -103,7 +105,7 @@ class Messages(NamedTuple):
 
     def operands(self, unread: Collection[str] = ()) -> list[Tensor | None]:
         """The six tensors in order, with None for the `unread` ones, and then the temperature."""
-        tensors = [None if name in unread else getattr(self, name) for name in self._fields[:6]]
+        tensors = [None if name in unread else getattr(self, name) for name in _TENSORS]
         return [*tensors, self.temperature]
 
     def shape_of_signs(self, edges: int) -> tuple[int, int, int]:
