@@ -86,6 +86,13 @@ def any_size():
         yield
 
 
+@pytest.fixture
+def without_pyg_lib(monkeypatch):
+    """Its softmax fails in fp64 and on empty graphs, so stock could not serve as the reference."""
+    for name in ("WITH_SOFTMAX", "WITH_SEGMM"):
+        monkeypatch.setattr(f"torch_geometric.typing.{name}", False)
+
+
 @pytest.fixture(scope="session")
 def data_root(tmp_path_factory):
     """A scratch copy of the real data sets in $NASC_DATA, which has the layout of PyG's loaders."""

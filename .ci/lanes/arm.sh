@@ -22,4 +22,5 @@ CXX=aarch64-linux-gnu-g++ NASC_MACHINE=aarch64 \
 mv nasc_kernels/_C.* nasc_kernels/_C.so
 PYTHONPATH="$root/site" qemu-aarch64 -cpu cortex-a72 -L "$root" "$root/usr/bin/python3.11" \
   -m pytest -q python_tests/backends/cpu python_tests/ops/test_{attention,epilogue,nasc_propagate,spmm}.py \
-  -k "not triton and not reference] and not out_of_memory"
+  python_tests/ops/test_{dot_attention,general_messages,outer,second_derivatives}.py \
+  -k "$KERNEL_CHOICE"

@@ -179,7 +179,7 @@ def test_transformer_conv(backend, heads, edge_dim, ran):
     assert set(ran) == {"dot projected" if edge_dim else "dot"}
 
 
-def test_transformer_conv_on_sorted_edges(ran):
+def test_transformer_conv_on_sorted_edges(ran, without_pyg_lib):
     x, _, e = inputs()
     edges = EdgeIndex(EDGES, sparse_size=(N, N)).sort_by("col")[0]
     assert_equal_to_stock(*pair(lambda: pyg.TransformerConv(C, C, H, edge_dim=D)), (x, edges, e))

@@ -90,7 +90,7 @@ def test_in_single_precision_on_a_graph(backend, name):
 
 
 @pytest.mark.parametrize("name", UNFUSED)
-def test_without_a_rule(name):
+def test_without_a_rule(name, without_pyg_lib):
     fused, stock, inputs = built(name)
     dtype = torch.float32 if name == "MeshCNNConv" else torch.float64
     with nk.record_calls() as record:

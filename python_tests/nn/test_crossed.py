@@ -110,7 +110,7 @@ ONLY_PLAIN_EDGES = ("registered op", "vmap", "jit.trace", "second derivative")
 @pytest.mark.sampled
 @on_backends
 @pytest.mark.parametrize("name", [*LAYERS, "FDGATIIConv"])
-def test_values_and_gradients_are_pygs(backend, name):
+def test_values_and_gradients_are_pygs(backend, name, without_pyg_lib):
     device = device_of(backend)
 
     def check(draw):

@@ -30,6 +30,8 @@ def differentiated(function, given, upstream, dtype, device="cpu"):
 
 def three_ways(backend, given, upstream, act, reduce, index, dtype=torch.float32):
     """Each result's name, and its value from the op, from torch, and from torch in fp64."""
+    if act == "elu" and not torch.nn.functional.elu(torch.full((16,), -1e-20).double()).all():
+        pytest.skip("this torch's ELU cancels near zero, so it cannot be the reference")
     given = {name: tensor.to(dtype) for name, tensor in given.items()}
     stock, exact = (
         differentiated(lambda t: plain(t, act, reduce, index), given, upstream.to(dtype), each)
