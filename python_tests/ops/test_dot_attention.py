@@ -282,7 +282,10 @@ def test_each_gradient_alone(terms):
 
 
 @pytest.mark.parametrize("heads, channels, terms", [(4, 32, "projected"), (8, 4, "two made")])
-def test_the_same_bits_on_any_number_of_threads(heads, channels, terms):
+def test_the_same_bits_on_any_number_of_threads(heads, channels, terms, monkeypatch):
+    # Torch's own product varies with the threads on Arm.
+    product = threads(1)(torch.Tensor.baddbmm_)
+    monkeypatch.setattr(torch.Tensor, "baddbmm_", product)
     index = torch.randint(600, (2, 12_000))
     index[0, :1500], index[1, -1500:] = 3, 5
     fused = Attend((index, 600, 600), heads, channels, terms, extras=["bias", "keep"]).fused()
