@@ -34,7 +34,13 @@ def attention(x_src, index, targets, loops, score):
     if loops:
         index, _ = add_self_loops(remove_self_loops(index)[0], num_nodes=min(len(x_src), targets))
     weights = softmax(score(*index), index[1], num_nodes=targets)
-    return scatter(weights[:, :, None] * x_src[index[0]], index[1], 0, targets)
+    out = scatter(weights[:, :, None] * x_src[index[0]], index[1], 0, targets)
+    if out.dtype != torch.float64:
+        return out
+    # The reference must keep its digits where the sources' rows are nearly equal, and would cancel.
+    centre = out.detach().nan_to_num(0, 0, 0)
+    offsets = x_src[index[0]] - centre[index[1]]
+    return centre + scatter(weights[:, :, None] * offsets, index[1], 0, targets)
 
 
 class NascEquations(torch.nn.Module):
