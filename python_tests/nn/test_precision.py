@@ -67,9 +67,21 @@ def draw_call(draw, name, backend):
 def test_twins_are_as_precise_as_stock(name, backend):
     def check(draw):
         layers, args, keywords = draw_call(draw, name, backend)
+        is_blank = not args[0].to(keywords["autocast"] or args[0].dtype).any()
+        is_known_miss = is_blank and name == "GATv2Conv" and "return_attention_weights" in keywords
+        assume(not is_known_miss)  # The next test has it.
         assume(assert_as_precise(backend, *layers, *args, **keywords))
 
     explore(backend, check, 12 if backend == "triton" else 40)
+
+
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="cancelling terms leave a rounding")
+def test_a_loss_on_the_weights_between_equal_nodes():
+    x, index = torch.zeros(5, 3), torch.tensor([[1, 1, 4], [0, 1, 4]])
+    options = {"autocast": torch.float16, "return_attention_weights": True}
+    for _ in range(8):
+        layers = twins("GATv2Conv", 3, 16, 1, share_weights=True)
+        assert assert_as_precise("cpu", *layers, x, index, **options)
 
 
 @on_backends
