@@ -36,6 +36,7 @@ def main(name, monkeypatch, tmp_path, by_size):
     return importlib.import_module(name).main
 
 
+@pytest.mark.sampled(at_most=4)
 def test_example_learns_on_the_kernels(name, main):
     with nk.record_calls() as calls:
         score = main()

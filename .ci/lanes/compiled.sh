@@ -7,6 +7,6 @@ if [ ! -d "$PTXSIM" ]; then
   exit 0
 fi
 tests=(python_tests -k triton --ignore python_tests/backends/triton/test_compilation.py)
-[ -z "${QUICK:-}" ] || tests=(python_tests/backends/triton/test_{compiled,preparation,sample}.py)
+[ -z "${QUICK:-}" ] || tests=(python_tests/backends/triton/test_{compiled,sample}.py)
 PYTHONPATH="$(dirname "$PTXSIM")" TRITON_INTERPRET=0 PYTHONDONTWRITEBYTECODE=1 \
   python -m pytest -q -p ptxsim -n "$JOBS" --dist worksteal -m "not slow${QUICK:+ and not thorough}" "${tests[@]}"

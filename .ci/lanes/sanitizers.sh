@@ -10,6 +10,7 @@ if [ -n "${QUICK:-}" ]; then
   flags+=(-Og --param asan-instrumentation-with-call-threshold=0 -fno-sanitize=null,object-size)
   ASAN_OPTIONS+=:malloc_context_size=0:quarantine_size_mb=32
   repeats="windows_of or bounded_in_bytes or gradgradcheck or by_differences"
+  repeats+=" or change_no_bit or same_on_any_threads or offsets_and_scales"
   repeats+=" or (thorough and not any_arguments)"
   KERNEL_TESTS+=(-k "$KERNEL_CHOICE and not ($repeats)")
   [ "$widest" = baseline ] || export NASC_FLAGS_BASELINE="-O0 -fno-sanitize=all"

@@ -129,6 +129,7 @@ print({CALL}.tolist())
     assert "built from another version" in done.stderr and "reinstall" in done.stderr
 
 
+@pytest.mark.thorough
 def test_the_cpu_path_needs_no_triton_and_the_report_names_its_instruction_set():
     code = f"""
 import runpy, sys

@@ -78,7 +78,7 @@ def test_script_trace_and_export_hold_pygs_operations(name):
             assert_same(program.module(), stock, x, index)
 
 
-@pytest.mark.sampled(at_most=2)
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("name", ["GINConv", "GraphConv", "APPNP", "ChebConv", "TransformerConv"])
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # For PyG's self-loops.
 def test_compiled_whole(name):

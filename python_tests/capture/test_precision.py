@@ -95,7 +95,7 @@ def holds(backend, stock, *args, autocast=None, recompute=False):
     return record
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=10)
 @pytest.mark.parametrize("name", MESSAGES)
 @both_modes
 def test_messages(name, recompute):

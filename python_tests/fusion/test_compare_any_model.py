@@ -241,6 +241,7 @@ def test_a_relu_that_rounding_flips_is_no_fault(monkeypatch):
     assert report.gradient_difference > 1e-3 and report.is_rounding and "tie" in str(report)
 
 
+@pytest.mark.thorough
 def test_a_compiled_model():
     torch.compiler.reset()
     report = nk.compare(torch.compile(pyg.GraphSAGE(8, 8, 1), backend="eager"), *inputs())

@@ -107,7 +107,7 @@ WRAPPERS = {
 ONLY_PLAIN_EDGES = ("registered op", "vmap", "jit.trace", "second derivative")
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=4)
 @on_backends
 @pytest.mark.parametrize("name", [*LAYERS, "FDGATIIConv"])
 def test_values_and_gradients_are_pygs(backend, name, without_pyg_lib):

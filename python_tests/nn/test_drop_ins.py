@@ -110,6 +110,7 @@ def test_sage(backend):
     explore(backend, check)
 
 
+@pytest.mark.sampled
 @on_kernels
 @pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
 def test_attention(backend, name):

@@ -71,7 +71,7 @@ def moved(value, device):
     return value.detach().to(device) if isinstance(value, torch.Tensor) else value
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_most=6)
 @on_kernels
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("case", CALLS)

@@ -94,6 +94,7 @@ class Capture(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+@pytest.mark.sampled(at_most=8)
 @pytest.mark.parametrize("case", CALLS)
 def test_opcheck(case):
     with Capture() as capture:

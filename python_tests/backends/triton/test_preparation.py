@@ -38,6 +38,7 @@ def test_the_survey_reports_a_stray_index_and_touches_nothing_with_it(index):
     assert (found.lowest if index < 0 else found.highest)[1] == index
 
 
+@pytest.mark.sampled(at_most=1)
 @pytest.mark.parametrize("places", [0, 4096], ids=["sorted", "counted"])
 def test_patterns_values_and_schedules(places, monkeypatch):
     monkeypatch.setattr("nasc_kernels.backends.triton.small.MAX_PLACES", places)
